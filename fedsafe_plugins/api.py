@@ -1,0 +1,67 @@
+"""The public names, for operators, plugin authors and adapters."""
+
+from fedsafe_hooks import (
+    FLAG_BELOW,
+    Aggregate,
+    Changes,
+    ClientUpdate,
+    ConfigError,
+    Evidence,
+    FedSafeError,
+    Host,
+    Layout,
+    Memory,
+    Needs,
+    NoUpdate,
+    Outcome,
+    Plugin,
+    PluginError,
+    Round,
+    Score,
+    Scores,
+    SkipRound,
+    State,
+    Training,
+    Values,
+    Verdict,
+    hookimpl,
+)
+from fedsafe_plugins.client import answer_question, record_evidence
+from fedsafe_plugins.codec import pack, unpack
+from fedsafe_plugins.config import ConfigSource
+from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.screening import MAX_EVIDENCE_BYTES
+
+__all__ = [
+    "FLAG_BELOW",
+    "MAX_EVIDENCE_BYTES",
+    "Aggregate",
+    "Changes",
+    "ClientUpdate",
+    "ConfigError",
+    "ConfigSource",
+    "Evidence",
+    "FedSafeError",
+    "Guard",
+    "Host",
+    "Layout",
+    "Memory",
+    "Needs",
+    "NoUpdate",
+    "Outcome",
+    "Plugin",
+    "PluginError",
+    "Round",
+    "Score",
+    "Scores",
+    "SkipRound",
+    "State",
+    "Training",
+    "Values",
+    "Verdict",
+    "answer_question",
+    "hookimpl",
+    "pack",
+    "record_evidence",
+    "unpack",
+]

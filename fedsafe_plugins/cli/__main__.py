@@ -1,0 +1,3 @@
+from fedsafe_plugins.cli import main
+
+main(prog_name="fedsafe")

@@ -1,0 +1,50 @@
+"""The client's side: running the hooks of whichever defenses the server names."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import pluggy
+from torch import Tensor
+
+from fedsafe_hooks import ConfigError, Training, Values
+from fedsafe_plugins.binding import blaming, call_hook, read_hooks
+from fedsafe_plugins.discovery import load_plugin
+
+
+@contextmanager
+def record_evidence(instructions: Values, training: Training) -> Iterator[dict[str, Tensor]]:
+    """Wrap local training. The dict is full when the block ends; send it with the update.
+
+    `instructions` is what `Guard.instructions` returned on the server.
+    """
+    evidence: dict[str, Tensor] = {}
+    with ExitStack() as stack:
+        parts = []
+        for name, values in instructions.items():
+            hook = _client_hook(name, "record_training")
+            with blaming(name, "record_training"):
+                recorder = call_hook(hook, instructions=values, training=training)
+                parts.append(stack.enter_context(recorder))
+        yield evidence
+    for part in parts:
+        evidence.update(part)
+
+
+def answer_question(question: Values, training: Training) -> dict[str, Tensor]:
+    """Answer one question of `Host.ask_clients`."""
+    answer: dict[str, Tensor] = {}
+    for name, values in question.items():
+        hook = _client_hook(name, "answer_server")
+        with blaming(name, "answer_server"):
+            answer.update(call_hook(hook, question=values, training=training))
+    return answer
+
+
+@cache
+def _client_hook(name: str, hook: str) -> pluggy.HookImpl:
+    # Only installed names resolve, so a server can't make a client import what it likes.
+    hooks = read_hooks(name, load_plugin(name))
+    if hook not in hooks:
+        raise ConfigError(f"{name} has no {hook} hook here. Install the server's version of it.")
+    return hooks[hook]

@@ -1,0 +1,1 @@
+"""The built-in defenses. Each registers through an entry point, like any other plugin."""

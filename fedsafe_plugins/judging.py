@@ -1,0 +1,263 @@
+"""One round, from replies to outcome."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+import fedsafe_plugins.screening as screening
+from fedsafe_hooks import (
+    FLAG_BELOW,
+    Aggregate,
+    Changes,
+    ClientUpdate,
+    ConfigError,
+    Evidence,
+    Host,
+    NoUpdate,
+    Outcome,
+    PluginError,
+    Round,
+    SkipRound,
+    State,
+)
+from fedsafe_plugins.binding import JUDGING_HOOKS, BoundPlugin
+from fedsafe_plugins.config import Config
+from fedsafe_plugins.tally import Tally
+
+
+class TooFewClients(SkipRound):
+    """The round is too small for a listed defense."""
+
+
+@dataclass(frozen=True)
+class _Survivors:
+    """The clients that shape the new state, each weighing `counts[i]`."""
+
+    changes: Changes
+    counts: list[float]
+    transformed: bool = False
+    change: Tensor | None = None
+
+    def shares(self) -> Tensor:
+        counts = torch.tensor(self.counts, dtype=torch.float64)
+        return counts / counts.sum()
+
+    def state(self) -> dict[str, Tensor]:
+        layout = self.changes.layout
+        if not self.changes:
+            return OrderedDict(
+                (key, old.detach().clone()) for key, old in layout.global_state.items()
+            )
+        buffers = {
+            key: torch.stack(
+                [update.state[key].to(old.device, torch.int64) for update in self.changes.updates]
+            )
+            .median(dim=0)
+            .values
+            for key, old in layout.global_state.items()
+            if key not in layout.columns
+        }
+        change = self.changes.weighted_sum(self.shares()) if self.change is None else self.change
+        return layout.apply(change, buffers)
+
+    def updates(self) -> list[ClientUpdate]:
+        updates = []
+        for i, update in enumerate(self.changes.updates):
+            state = update.state
+            if self.transformed:
+                state = self.changes.layout.apply(self.changes.row(i), state)
+            updates.append(replace(update, state=state, num_examples=self.counts[i]))
+        return updates
+
+
+class Judgement:
+    """Runs the steps of one round: screen, score, gate, transform, aggregate."""
+
+    def __init__(
+        self, config: Config, host: Host, plugins: Mapping[BoundPlugin, Round], has_applied: bool
+    ) -> None:
+        self._config = config
+        self._host = host
+        self._plugins = plugins
+        self._has_applied = has_applied
+        self.too_small = False
+
+    def run(
+        self, number: int, global_state: State, replies: Sequence[ClientUpdate | NoUpdate]
+    ) -> Outcome:
+        """Judge the replies."""
+        started = time.perf_counter()
+        changes, dropped = self._screen(global_state, replies)
+        tally = Tally(changes.ids, dropped)
+        skip_reason = None
+        try:
+            if not changes:
+                raise SkipRound(_nobody_left(dropped))
+            self._check_needs(changes)
+            survivors = self._aggregate(self._transform(self._score(changes, tally), tally), tally)
+        except SkipRound as skip:
+            skip_reason = str(skip)
+            self.too_small = isinstance(skip, TooFewClients)
+            survivors = _Survivors(changes.select([]), [])
+        enforced = self._config.mode == "enforce"
+        if not enforced:
+            survivors = _Survivors(changes, screening.capped_counts(changes.updates, None))
+        return Outcome(
+            number=number,
+            verdicts=tally.verdicts(),
+            shares=dict(zip(survivors.changes.ids, survivors.shares().tolist(), strict=True)),
+            skip_reason=skip_reason,
+            enforced=enforced,
+            seconds=time.perf_counter() - started,
+            _state=survivors.state,
+            _survivors=survivors.updates,
+        )
+
+    def _screen(
+        self, global_state: State, replies: Sequence[ClientUpdate | NoUpdate]
+    ) -> tuple[Changes, list[NoUpdate]]:
+        layout = screening.layout_of(global_state)
+        passed, dropped = screening.screen_form(global_state, replies, self._check_evidence)
+        changes = Changes(layout, passed)
+        if not passed:
+            if not self._has_applied and screening.looks_masked(global_state, replies):
+                raise ConfigError(
+                    "Every reply holds integers in place of the model's floats, as under secure "
+                    "aggregation, where single updates are hidden. Send plain updates to be judged."
+                )
+            return changes, dropped
+        if any(plugin.needs.gram for plugin in self._plugins):
+            _ = changes.gram
+        elif not any(JUDGING_HOOKS & plugin.hooks.keys() for plugin in self._plugins):
+            # Nobody will ask for norms, and a bad value also shows in the mean, which is kept:
+            # a clean round reads each update once.
+            counts = screening.capped_counts(passed, self._config.max_examples_ratio)
+            shares = _Survivors(changes, counts).shares()
+            if changes.weighted_sum(shares).norm() <= screening.MAX_NORM * shares.min() / 2:
+                return changes, dropped
+        changes, unusable = screening.screen_values(changes)
+        return changes, dropped + unusable
+
+    def _check_evidence(self, evidence: Evidence) -> str | None:
+        for plugin, round in self._plugins.items():
+            if problem := plugin.call("check_evidence", round=round, evidence=evidence):
+                return str(problem)
+        return None
+
+    def _check_needs(self, changes: Changes) -> None:
+        for plugin in self._plugins:
+            _require_clients(plugin, changes)
+            for name in plugin.needs.evidence:
+                if any(name in update.evidence for update in changes.updates):
+                    continue
+                problem = f"{plugin.name} needs the evidence {name!r}, and no client sent it"
+                # Once evidence has come, its absence is some clients' doing, not the set-up's.
+                if self._has_applied or self._config.mode == "monitor":
+                    raise SkipRound(problem)
+                raise ConfigError(f"{problem}. Attach it on the clients, or list another defense.")
+
+    def _score(self, changes: Changes, tally: Tally) -> _Survivors:
+        counts = screening.capped_counts(changes.updates, self._config.max_examples_ratio)
+        for update, count in zip(changes.updates, counts, strict=True):
+            if count < update.num_examples:
+                claim = f"its {update.num_examples:g} examples count as {count:g}"
+                tally.note(update.client_id, f"{claim} (max_examples_ratio)")
+        if any(plugin.needs.equal_counts for plugin in self._plugins):
+            counts = [1.0] * len(counts)
+        skips = []
+        for plugin in self._having("score_clients"):
+            try:
+                scores = self._call(plugin, "score_clients", tally, changes=changes)
+            except SkipRound as skip:
+                # The other defenses still judge, so that their history has no gap.
+                skips.append(skip)
+                continue
+            if scores is not None:
+                tally.add(plugin.name, scores)
+        if skips:
+            raise skips[0]
+        weighs = not self._host.own_rule and all(
+            "weights" in rule.hooks["aggregate"].argnames for rule in self._having("aggregate")
+        )
+        trust = [tally.weight(id_) for id_ in changes.ids]
+        kept = [
+            i
+            for i, weight in enumerate(trust)
+            if counts[i] * weight > 0 and (weighs or weight >= FLAG_BELOW)
+        ]
+        if not kept or max(trust) < FLAG_BELOW:
+            raise SkipRound("every client was flagged")
+        return _Survivors(changes.select(kept), [counts[i] * trust[i] for i in kept])
+
+    def _transform(self, survivors: _Survivors, tally: Tally) -> _Survivors:
+        for plugin in self._having("pre_aggregate"):
+            changes = self._call(plugin, "pre_aggregate", tally, changes=survivors.changes)
+            if not (
+                isinstance(changes, Changes)
+                and changes.ids == survivors.changes.ids
+                and changes.layout is survivors.changes.layout
+            ):
+                raise PluginError(
+                    f"{plugin.name}: pre_aggregate must return its changes, scaled or mixed."
+                )
+            if changes is not survivors.changes:
+                survivors = replace(survivors, changes=changes, transformed=True)
+        return survivors
+
+    def _aggregate(self, survivors: _Survivors, tally: Tally) -> _Survivors:
+        layout = survivors.changes.layout
+        for rule in self._having("aggregate"):
+            change = self._call(
+                rule, "aggregate", tally, changes=survivors.changes, weights=survivors.shares()
+            )
+            if isinstance(change, Aggregate):
+                tally.add(rule.name, change.scores)
+                change = change.change
+                kept = [i for i, id_ in enumerate(survivors.changes.ids) if tally.weight(id_) > 0]
+                if not kept:
+                    raise SkipRound("every client was flagged")
+                counts = [survivors.counts[i] for i in kept]
+                survivors = replace(
+                    survivors, changes=survivors.changes.select(kept), counts=counts
+                )
+            if not (
+                isinstance(change, Tensor)
+                and change.shape == (layout.size,)
+                and change.sum().isfinite()
+            ):
+                raise PluginError(
+                    f"{rule.name}: aggregate must return a vector of {layout.size} values, "
+                    "with no NaN or infinity."
+                )
+            survivors = replace(survivors, change=change.detach())
+        return survivors
+
+    def _having(self, hook: str) -> list[BoundPlugin]:
+        return [plugin for plugin in self._plugins if hook in plugin.hooks]
+
+    def _call(
+        self, plugin: BoundPlugin, hook: str, tally: Tally, changes: Changes, **more: object
+    ) -> object:
+        _require_clients(plugin, changes)
+        try:
+            return plugin.call(hook, round=self._plugins[plugin], changes=changes, **more)
+        except SkipRound as skip:
+            tally.add(plugin.name, skip.scores)
+            raise SkipRound(f"{plugin.name}: {skip}") from None
+
+
+def _require_clients(plugin: BoundPlugin, changes: Changes) -> None:
+    if len(changes) < plugin.needs.clients:
+        raise TooFewClients(
+            f"{plugin.name} needs {plugin.needs.clients} usable replies, and has {len(changes)}"
+        )
+
+
+def _nobody_left(dropped: Sequence[NoUpdate]) -> str:
+    if not dropped:
+        return "no replies came"
+    return f"no reply was usable (client {dropped[0].client_id!r}: {dropped[0].reason})"

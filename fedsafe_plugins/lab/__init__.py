@@ -1,0 +1,1 @@
+"""Tasks, attacks and simulations that measure defenses."""

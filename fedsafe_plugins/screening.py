@@ -1,0 +1,175 @@
+"""Screening: dropping what can't be aggregated, at the cost of its sender alone."""
+
+import reprlib
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from fedsafe_hooks import Changes, ClientUpdate, ConfigError, Evidence, Layout, NoUpdate, State
+
+MAX_EVIDENCE_BYTES = 16 << 20
+MAX_EVIDENCE_ENTRIES = 64
+MAX_EXAMPLES = 2**63
+# The square of this, and so every distance and inner product, still fits in float32.
+MAX_NORM = 1e18
+
+_INTEGERS = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
+_KINDS = {
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), "float"),
+    **{getattr(torch, name): "integer" for name in _INTEGERS if hasattr(torch, name)},
+    torch.bool: "boolean",
+}
+_short = reprlib.Repr()
+_short.maxstring = 120
+_short.maxlist = 3
+
+
+def layout_of(global_state: State) -> Layout:
+    """Lay out the global state, refusing one that the guard can't judge."""
+    if not isinstance(global_state, Mapping):
+        raise ConfigError("The global state must map names to tensors, as state_dict() does.")
+    for key, tensor in global_state.items():
+        if not _is_dense(tensor):
+            raise ConfigError(
+                f"{key!r} in the global state is not a dense real torch tensor. "
+                "Convert it, or leave it out of the shared state."
+            )
+    if not any(tensor.is_floating_point() and tensor.numel() for tensor in global_state.values()):
+        raise ConfigError("The global state has no floating-point values, so nothing to defend.")
+    return Layout(global_state)
+
+
+def screen_form(
+    global_state: State,
+    replies: Sequence[ClientUpdate | NoUpdate],
+    check_evidence: Callable[[Evidence], str | None],
+) -> tuple[list[ClientUpdate], list[NoUpdate]]:
+    """Split replies by everything that shows without reading the updates' values.
+
+    Both lists are in order of id, so that nothing later depends on the order of arrival.
+    """
+    by_id: dict[str, list[ClientUpdate | NoUpdate]] = {}
+    for reply in replies:
+        by_id.setdefault(str(reply.client_id), []).append(reply)
+    expected = {key: (tensor.shape, tensor.dtype) for key, tensor in global_state.items()}
+    passed, dropped = [], []
+    for id_, (reply, *repeats) in sorted(by_id.items()):
+        if repeats:
+            dropped.append(NoUpdate(id_, "rejected", f"{len(repeats) + 1} replies carry this id"))
+        elif isinstance(reply, NoUpdate):
+            dropped.append(NoUpdate(id_, reply.status, reply.reason))
+        elif isinstance(reply.num_examples, Real) and reply.num_examples == 0:
+            dropped.append(NoUpdate(id_, "idle", "trained on no examples"))
+        elif problem := (
+            _count_problem(reply.num_examples)
+            or _state_problem(reply.state, expected)
+            or evidence_problem(reply.evidence)
+            or (check_evidence(reply.evidence) if reply.evidence else None)
+        ):
+            dropped.append(NoUpdate(id_, "rejected", problem))
+        else:
+            passed.append(ClientUpdate(id_, reply.state, float(reply.num_examples), reply.evidence))
+    return passed, dropped
+
+
+def screen_values(changes: Changes) -> tuple[Changes, list[NoUpdate]]:
+    """Drop non-finite and absurdly large changes. Both show in the norms."""
+    usable = (changes.norms <= MAX_NORM).tolist()
+    dropped = []
+    for update, is_usable in zip(changes.updates, usable, strict=True):
+        if is_usable:
+            continue
+        if key := _first_non_finite(changes.layout.global_state):
+            raise ConfigError(
+                f"{key!r} in the global state holds NaN or infinity. Start from a finite model, "
+                "and leave constant masks out of the shared state."
+            )
+        key = _first_non_finite(update.state)
+        reason = f"{key!r} holds NaN or infinity" if key else f"its change exceeds {MAX_NORM:.0e}"
+        dropped.append(NoUpdate(update.client_id, "rejected", reason))
+    return changes.select([i for i, is_usable in enumerate(usable) if is_usable]), dropped
+
+
+def capped_counts(updates: Sequence[ClientUpdate], ratio: float | None) -> list[float]:
+    """Example counts, none above `ratio` times their lower median."""
+    counts = [update.num_examples for update in updates]
+    if ratio is None or not counts:
+        return counts
+    cap = ratio * statistics.median_low(counts)
+    return [min(count, cap) for count in counts]
+
+
+def looks_masked(global_state: State, replies: Sequence[ClientUpdate | NoUpdate]) -> bool:
+    """Whether every client sent integers for the model's floats, as under secure aggregation."""
+    states = [reply.state for reply in replies if isinstance(reply, ClientUpdate)]
+    return len(states) > 1 and all(
+        isinstance(state, Mapping)
+        and state.keys() == global_state.keys()
+        and all(_is_dense(tensor) and not tensor.is_floating_point() for tensor in state.values())
+        for state in states
+    )
+
+
+def evidence_problem(evidence: object) -> str | None:
+    """Say why evidence isn't a small set of finite, named tensors."""
+    if not isinstance(evidence, Mapping):
+        return "its evidence is not a mapping of names to tensors"
+    if len(evidence) > MAX_EVIDENCE_ENTRIES:
+        return f"its evidence has more than {MAX_EVIDENCE_ENTRIES} entries"
+    for name, value in evidence.items():
+        if not (isinstance(name, str) and _is_dense(value)):
+            return f"its evidence {_short.repr(name)} is not a named, dense tensor"
+    size = sum(value.numel() * value.element_size() for value in evidence.values())
+    if size > MAX_EVIDENCE_BYTES:
+        return f"its evidence takes {size:,} bytes, over the limit of {MAX_EVIDENCE_BYTES:,}"
+    if (name := _first_non_finite(evidence)) is not None:
+        return f"its evidence {_short.repr(name)} holds NaN or infinity"
+    return None
+
+
+def _count_problem(count: object) -> str | None:
+    if isinstance(count, bool) or not isinstance(count, Real):
+        return f"its example count is a {type(count).__name__}, not a number"
+    # A weight so small that it rounds to nothing would hide the update from screening.
+    if not 1 / MAX_EXAMPLES <= count <= MAX_EXAMPLES:
+        return "its example count is not a positive number below 2**63"
+    return None
+
+
+def _state_problem(
+    state: object, expected: Mapping[str, tuple[torch.Size, torch.dtype]]
+) -> str | None:
+    if not isinstance(state, Mapping):
+        return "its state is not a mapping of names to tensors"
+    if state.keys() != expected.keys():
+        missing = [key for key in expected if key not in state]
+        extra = [key for key in state if key not in expected]
+        return f"its keys differ: missing {_short.repr(missing)}, unexpected {_short.repr(extra)}"
+    for key, (shape, dtype) in expected.items():
+        tensor = state[key]
+        if not _is_dense(tensor):
+            return f"{key!r} is not a dense real tensor"
+        if tensor.shape != shape:
+            return f"{key!r} has shape {_short.repr(tuple(tensor.shape))}, not {tuple(shape)}"
+        if tensor.dtype != dtype:
+            if _KINDS[tensor.dtype] != _KINDS[dtype]:
+                return f"{key!r} is {tensor.dtype}, not a {_KINDS[dtype]} type like {dtype}"
+            if not tensor.to(dtype).isfinite().all():
+                return f"{key!r} holds values that are not finite as {dtype}"
+    return None
+
+
+def _is_dense(tensor: object) -> bool:
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.dtype in _KINDS
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+    )
+
+
+def _first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    return next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None)

@@ -1,0 +1,68 @@
+"""How a state's floating-point tensors line up as one vector."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fedsafe_hooks.replies import State
+
+
+class Layout:
+    """The columns of a round: the global state's floating-point tensors, end to end.
+
+    Integer and boolean buffers have no columns. Vectors are float32, or float64 if the model is.
+    """
+
+    def __init__(self, global_state: State, keys: Iterable[str] | None = None) -> None:
+        self.global_state = global_state
+        names = global_state if keys is None else keys
+        self.keys = [key for key in names if global_state[key].is_floating_point()]
+        tensors = [global_state[key] for key in self.keys]
+        self.device = tensors[0].device
+        wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+        self.dtype = torch.float64 if wide else torch.float32
+        self.sizes = [tensor.numel() for tensor in tensors]
+        self.size = sum(self.sizes)
+        self.columns = {
+            key: slice(end - size, end)
+            for key, size, end in zip(self.keys, self.sizes, accumulate(self.sizes), strict=True)
+        }
+
+    def pieces(self, state: State) -> list[Tensor]:
+        """The judged tensors of `state`, each flat; views where the memory allows."""
+        device = self.device
+        return [
+            (
+                tensor.detach().to(device)
+                if tensor.requires_grad or tensor.device != device
+                else tensor
+            ).ravel()
+            for tensor in map(state.__getitem__, self.keys)
+        ]
+
+    def flatten(self, state: State) -> Tensor:
+        """Copy `state`, or anything shaped like it, into one vector."""
+        return torch.cat(self.pieces(state), out=self.empty(self.size))
+
+    def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
+        """View a vector as tensors by name."""
+        return {
+            key: part.view(self.global_state[key].shape)
+            for key, part in zip(self.keys, vector.split(self.sizes), strict=True)
+        }
+
+    def apply(self, change: Tensor, buffers: State) -> dict[str, Tensor]:
+        """Build the state `global + change`, taking tensors that have no columns from `buffers`."""
+        parts = self.unflatten(change)
+        state = OrderedDict()
+        for key, old in self.global_state.items():
+            new = parts[key].to(old.device) + old.detach() if key in parts else buffers[key].clone()
+            state[key] = new.to(old.device, old.dtype)
+        return state
+
+    def empty(self, *shape: int) -> Tensor:
+        """Allocate working memory."""
+        return torch.empty(shape, dtype=self.dtype, device=self.device)

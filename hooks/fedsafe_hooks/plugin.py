@@ -1,0 +1,67 @@
+"""The base class of plugins: validated options and declared needs."""
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedsafe_hooks.errors import ConfigError, unknown_name
+
+
+class Options(BaseModel):
+    """Typed, frozen settings. Every problem is reported at once, in one `ConfigError`."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        protected_namespaces=(),
+    )
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            problems = []
+            for problem in error.errors():
+                option = ".".join(map(str, problem["loc"]))
+                if problem["type"] == "extra_forbidden":
+                    problems.append(unknown_name("option", option, type(self).model_fields))
+                elif problem["type"] == "missing":
+                    problems.append(f"The option {option!r} is required.")
+                elif option:
+                    problems.append(
+                        f"{option} = {reprlib.repr(problem['input'])}: {problem['msg']}."
+                    )
+                else:
+                    problems.append(problem["msg"])
+            raise ConfigError(" ".join(problems)) from None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a plugin can't work without. The guard checks it against the toolkit at set-up."""
+
+    clients: int = 1
+    """A round with fewer usable replies is skipped."""
+    evidence: tuple[str, ...] = ()
+    """Names of the evidence that at least one client must send."""
+    exchange: bool = False
+    """It calls `round.ask_clients`."""
+    server_model: bool = False
+    """It borrows `host.model`."""
+    equal_counts: bool = False
+    """The mean must ignore example counts, and weigh by trust alone."""
+    gram: bool = False
+    """It reads `changes.gram`. Only a hint: screening then computes it in the same pass."""
+
+
+class Plugin(Options):
+    """A defense or an observer: its fields are its options, its `@hookimpl` methods its hooks."""
+
+    @property
+    def needs(self) -> Needs:
+        """Override this to ask for more than one client's update."""
+        return Needs()

@@ -1,0 +1,99 @@
+"""What hooks answer, and what a round ends in."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from torch import Tensor
+
+from fedsafe_hooks.replies import ClientUpdate
+
+FLAG_BELOW = 0.5
+
+
+@dataclass(frozen=True)
+class Score:
+    """One defense's view of one client.
+
+    `weight` is trust in [0, 1] and `reason` a sentence for the operator. `value` and
+    `threshold` are the statistic behind them and where it was cut, for the audit log.
+    """
+
+    weight: float
+    reason: str = ""
+    value: float | None = None
+    threshold: float | None = None
+
+
+Scores = Mapping[str, Score]
+"""Scores by client id. A client that is left out keeps a weight of 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class Aggregate:
+    """A rule's change to the global state, with the scores that it formed on the way."""
+
+    change: Tensor
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What became of one reply. `weight` is the product of the defenses' weights."""
+
+    status: Literal["judged", "rejected", "lost", "idle"]
+    weight: float
+    reasons: tuple[str, ...] = ()
+    scores: Mapping[str, Score] = field(default_factory=dict)
+
+    @property
+    def flagged(self) -> bool:
+        """Whether the client stands accused."""
+        return self.weight < FLAG_BELOW
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """The result of a round.
+
+    `state` and `survivors` are computed from the round's inputs when first read, so read them
+    before changing those tensors.
+
+    In monitor mode `enforced` is false: `verdicts` and `skip_reason` say what would have
+    happened, and `state` is the plain mean of the replies that can be averaged.
+    """
+
+    number: int
+    verdicts: Mapping[str, Verdict]
+    shares: Mapping[str, float]
+    """Each survivor's part of the weighted mean, by client id. They sum to 1."""
+    skip_reason: str | None
+    enforced: bool
+    seconds: float
+    _state: Callable[[], dict[str, Tensor]] = field(repr=False)
+    _survivors: Callable[[], list[ClientUpdate]] = field(repr=False)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the global state stays as it was."""
+        return not self.shares
+
+    @property
+    def flagged(self) -> list[str]:
+        """The ids of the accused clients."""
+        return [client for client, verdict in self.verdicts.items() if verdict.flagged]
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        """The new global state, or a copy of the old one if the round was skipped."""
+        return self._state()
+
+    @cached_property
+    def survivors(self) -> list[ClientUpdate]:
+        """The surviving updates, for a toolkit that runs its own rule on them.
+
+        `num_examples` is the capped count times the weight. `state` is the very object that
+        was sent, unless a `pre_aggregate` hook transformed it.
+        """
+        return self._survivors()
