@@ -30,6 +30,9 @@ from fedsafe_plugins.client import answer_question, record_evidence
 from fedsafe_plugins.codec import pack, unpack
 from fedsafe_plugins.config import ConfigSource
 from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.launcher.installation import Installation
+from fedsafe_plugins.launcher.reports import report_guarded_round
+from fedsafe_plugins.launcher.versions import check_version
 from fedsafe_plugins.screening import MAX_EVIDENCE_BYTES
 
 __all__ = [
@@ -44,6 +47,7 @@ __all__ = [
     "FedSafeError",
     "Guard",
     "Host",
+    "Installation",
     "Layout",
     "Memory",
     "Needs",
@@ -60,8 +64,10 @@ __all__ = [
     "Values",
     "Verdict",
     "answer_question",
+    "check_version",
     "hookimpl",
     "pack",
     "record_evidence",
+    "report_guarded_round",
     "unpack",
 ]

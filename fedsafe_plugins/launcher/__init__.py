@@ -1,0 +1,1 @@
+"""Attaching a guard to a script that doesn't know of it."""
