@@ -11,3 +11,8 @@ def middle_mean(block: Tensor, cut: int) -> Tensor:
 def median(block: Tensor) -> Tensor:
     """Per column, the middle value, or the mean of the middle two. May overwrite `block`."""
     return middle_mean(block, (len(block) - 1) // 2)
+
+
+def sort_rows(block: Tensor) -> Tensor:
+    """Sort each column. May overwrite `block`."""
+    return block.sort(dim=0).values

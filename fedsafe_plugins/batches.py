@@ -1,0 +1,47 @@
+"""Reading the labelled batches of a user's data loader."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsafe_hooks import FedSafeError
+
+Inputs = Tensor | Mapping[str, Tensor]
+
+_LABEL_KEYS = ("labels", "label")
+
+
+def labelled(batches: Iterable[Any], device: torch.device) -> Iterator[tuple[Inputs, Tensor]]:
+    """Yield `(inputs, labels)` on `device`, from pairs or from dicts with a `label(s)` entry."""
+    empty = True
+    for batch in batches:
+        if isinstance(batch, Mapping) and (found := [key for key in _LABEL_KEYS if key in batch]):
+            inputs = {
+                key: value
+                for key, value in batch.items()
+                if key not in found and isinstance(value, Tensor)
+            }
+            labels = batch[found[0]]
+        elif isinstance(batch, tuple | list) and len(batch) == 2:
+            inputs, labels = batch
+        else:
+            raise FedSafeError("A batch must be (inputs, labels), or a dict with a 'labels' entry.")
+        labels = torch.as_tensor(labels, device=device).flatten()
+        if not torch.equal(labels, labels.long().to(labels.dtype)):
+            raise FedSafeError("Labels must be class indices, as for a classifier.")
+        empty = False
+        if isinstance(inputs, Mapping):
+            yield {key: value.to(device) for key, value in inputs.items()}, labels.long()
+        else:
+            yield torch.as_tensor(inputs, device=device), labels.long()
+    if empty:
+        raise FedSafeError("There are no batches. Pass a loader that hasn't been used up.")
+
+
+def run(model: Callable[..., Any], inputs: Inputs) -> Any:
+    """Call a model on a tensor, on a dict's only entry, or on its entries by name."""
+    if not isinstance(inputs, Mapping):
+        return model(inputs)
+    return model(*inputs.values()) if len(inputs) == 1 else model(**inputs)

@@ -1,0 +1,69 @@
+"""The client's evidence: where each of its classes lies at the input of the last layer."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsafe_hooks import FedSafeError
+from fedsafe_plugins.batches import labelled, run
+
+REPRESENTATIONS = "fedrace.representations"
+COUNTS = "fedrace.counts"
+
+
+def class_representations(model: nn.Module, batches: Iterable[Any]) -> dict[str, Tensor]:
+    """Eq. 9, for any classifier that ends in `nn.Linear`. Call it before local training.
+
+    Batches are `(inputs, labels)` pairs, or dicts with a `labels` or `label` entry. The model,
+    its modes and torch's random state on the CPU are left as they were.
+    """
+    sums = torch.zeros(())
+    # A shuffling loader draws from the global generator, which would shift the training after it.
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), _watching_linears(model) as last:
+        for inputs, labels in labelled(batches, next(model.parameters()).device):
+            run(model, inputs)
+            if not last or last["input"].shape[:-1] != labels.shape:
+                raise FedSafeError(
+                    "FedRACE needs a classifier that ends in an nn.Linear, "
+                    "with one feature vector and one class index for each example."
+                )
+            sums = sums + class_sums(last["input"], labels, last["layer"].out_features)
+    return as_evidence(sums)
+
+
+def class_sums(representations: Tensor, labels: Tensor, logits: int) -> Tensor:
+    """[classes, d + 1]: each class's summed representations, then its number of examples."""
+    classes = max(logits, 2)
+    if labels.min() < 0 or labels.max() >= classes:
+        raise FedSafeError(f"Labels must lie in 0 to {classes - 1}, the last layer's classes.")
+    rows = nn.functional.pad(representations.float(), (0, 1), value=1.0)
+    return rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows)
+
+
+def as_evidence(sums: Tensor) -> dict[str, Tensor]:
+    """Turn `class_sums` into means and counts. A class that the client lacks has a count of 0."""
+    counts = sums[:, -1].cpu()
+    return {
+        REPRESENTATIONS: sums[:, :-1].cpu() / counts.clamp(min=1)[:, None],
+        COUNTS: counts.long(),
+    }
+
+
+@contextmanager
+def _watching_linears(model: nn.Module) -> Iterator[dict[str, Any]]:
+    """Put the model in eval mode, and keep the last linear layer that ran, with its input."""
+    last: dict[str, Any] = {}
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            if isinstance(module, nn.Linear):
+                undo.enter_context(
+                    module.register_forward_pre_hook(
+                        lambda layer, inputs: last.update(layer=layer, input=inputs[0])
+                    )
+                )
+        model.eval()
+        yield last
