@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,26 @@ def pack(values: Values) -> bytes:
     """Encode nested dicts and lists of tensors and JSON values. Tuples come back as lists."""
     tensors: dict[str, Tensor] = {}
 
-    def set_aside(tensor: object) -> dict[str, str]:
-        if not isinstance(tensor, Tensor):
-            raise FedSafeError(
-                f"Can't store a {type(tensor).__name__}: use tensors and JSON values."
+    def encode(node: object) -> object:
+        if isinstance(node, Tensor):
+            name = str(len(tensors))
+            # A copy, as safetensors refuses tensors that share memory.
+            tensors[name] = node.detach().to(
+                "cpu", memory_format=torch.contiguous_format, copy=True
             )
-        name = str(len(tensors))
-        # A copy, as safetensors refuses tensors that share memory.
-        tensors[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        return {_TENSOR: name}
+            return {_TENSOR: name}
+        if isinstance(node, Mapping) and all(isinstance(key, str) for key in node):
+            # A key can be a client's id, which must not pass for the mark of a tensor.
+            return {f"${key}" if key[:1] == "$" else key: encode(node[key]) for key in node}
+        if isinstance(node, list | tuple):
+            return [encode(item) for item in node]
+        if node is None or isinstance(node, str | int | float):
+            return node
+        raise FedSafeError(
+            f"Can't store this {type(node).__name__}: use tensors, JSON values and text keys."
+        )
 
-    tree = json.dumps(dict(values), default=set_aside).encode()
+    tree = json.dumps(encode(values)).encode()
     tensors[_TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
     return safetensors.torch.save(tensors)
 
@@ -41,7 +51,9 @@ def unpack(data: bytes) -> dict[str, Any]:
         tensors = safetensors.torch.load(data)
 
         def put_back(node: dict[str, Any]) -> object:
-            return tensors.pop(node[_TENSOR]) if node.keys() == {_TENSOR} else node
+            if _TENSOR in node:
+                return tensors.pop(node[_TENSOR])
+            return {key.removeprefix("$"): value for key, value in node.items()}
 
         return dict(json.loads(tensors.pop(_TREE).numpy().tobytes(), object_hook=put_back))
     except Exception as error:

@@ -29,7 +29,7 @@ from fedsafe_plugins.defenses.fedrace.representations import (
     class_representations,
 )
 
-# One client can be a subset's only holder of a class. Its claim must not overflow everybody's logits.
+# One client can be a subset's only holder of a class. Its claim must not overflow all logits.
 MAX_REPRESENTATION = 1e9
 
 logger = logging.getLogger("fedsafe")

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint unit integration
+
+demo: .venv/demo.ready
+	$(BIN)/fedsafe demo
+
+test: lint unit integration
+
+lint: .venv/test.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: .venv/test.ready
+	$(BIN)/pytest tests
+
+# Real toolkits: Flower here, and the others in the environments that nox builds.
+integration: .venv/test.ready
+	$(BIN)/pytest integration_tests/flower
+	$(BIN)/nox
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.ready: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower]'
+	touch $@
+
+.venv/test.ready: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,llm,dev]'
+	touch $@ .venv/demo.ready
