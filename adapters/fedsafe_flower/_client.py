@@ -1,0 +1,122 @@
+"""The client's side: recording evidence, attaching it, and answering the server's questions."""
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from flwr.app import ConfigRecord, Message, RecordDict
+from torch import Tensor
+
+from fedsafe_flower._metrics import logger
+from fedsafe_flower._records import arrays_of
+from fedsafe_flower._seams import called_by
+from fedsafe_flower._wire import EVIDENCE, INSTRUCTIONS, QUESTION, decode
+from fedsafe_plugins import (
+    MAX_EVIDENCE_BYTES,
+    ConfigError,
+    Evidence,
+    Training,
+    answer_question,
+    pack,
+    record_evidence,
+    unpack,
+)
+
+ReplyT = TypeVar("ReplyT", bound=Message | MutableMapping[str, Any])
+
+
+def reply_with_evidence(
+    content: RecordDict,
+    msg: Message,
+    model: torch.nn.Module,
+    batches: Iterable[Any],
+    *,
+    despite_local_dp: bool = False,
+) -> Message:
+    """Use in place of `Message(content, reply_to=msg)`, to add the evidence the server asked for.
+
+    It is computed from `batches` with the weights in `msg`; `model` gets its own back afterwards.
+    For a defense that must watch the training itself, use `recording`.
+    """
+    evidence: Evidence = {}
+    if _read(msg, INSTRUCTIONS):
+        with _as_received(model, msg), recording(msg, model, batches) as evidence:
+            pass
+    reply = Message(content, reply_to=msg)
+    return attach_evidence(reply, evidence, despite_local_dp=despite_local_dp)
+
+
+@contextmanager
+def recording(
+    msg: Message | Mapping[str, Any],
+    model: torch.nn.Module,
+    batches: Iterable[Any] | None = None,
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    trainer: Any = None,
+) -> Iterator[dict[str, Tensor]]:
+    """Wrap local training, for any defense. Afterwards, pass the dict to `attach_evidence`.
+
+    `msg` is the server's message, or `fit`'s config in the older API. `model` must already hold
+    the received weights. If the server asked for nothing, nothing is recorded.
+    """
+    training = Training(model, batches, optimizer, trainer)
+    with record_evidence(_read(msg, INSTRUCTIONS), training) as evidence:
+        yield evidence
+
+
+def attach_evidence(reply: ReplyT, evidence: Evidence, *, despite_local_dp: bool = False) -> ReplyT:
+    """Add evidence to a reply, to its `RecordDict`, or to `fit`'s metrics, and return that.
+
+    Evidence bypasses the noise of Flower's `LocalDpMod`, so under that mod it is withheld
+    unless `despite_local_dp` is set.
+    """
+    if not evidence:
+        return reply
+    if called_by("LocalDpMod") and not despite_local_dp:
+        logger.warning("fedsafe: evidence withheld under LocalDpMod; see despite_local_dp")
+        return reply
+    data = pack(evidence)
+    if len(data) > MAX_EVIDENCE_BYTES:
+        raise ConfigError(
+            f"The evidence takes {len(data):,} bytes, and the server accepts "
+            f"{MAX_EVIDENCE_BYTES:,}. Record fewer steps or a smaller layer."
+        )
+    target: Any = reply.content if isinstance(reply, Message) else reply
+    target[EVIDENCE] = ConfigRecord({EVIDENCE: data}) if isinstance(target, RecordDict) else data
+    return reply
+
+
+def answer(
+    msg: Message, model: torch.nn.Module, batches: Iterable[Any], *, despite_local_dp: bool = False
+) -> Message:
+    """Answer a defense's question. Return this from a function under `@app.query("fedsafe")`."""
+    with _as_received(model, msg):
+        evidence = answer_question(_read(msg, QUESTION), Training(model, batches))
+    # LocalDpMod fails a reply that doesn't echo the arrays.
+    content = RecordDict(dict(msg.content.array_records) if called_by("LocalDpMod") else {})
+    reply = Message(content, reply_to=msg)
+    return attach_evidence(reply, evidence, despite_local_dp=despite_local_dp)
+
+
+def _read(msg: Message | Mapping[str, Any], key: str) -> dict[str, Any]:
+    configs: Any = msg.content.config_records.values() if isinstance(msg, Message) else [msg]
+    return next((unpack(config[key]) for config in configs if key in config), {})
+
+
+@contextmanager
+def _as_received(model: torch.nn.Module, msg: Message) -> Iterator[None]:
+    own = model.state_dict()
+    received = next(map(arrays_of, msg.content.array_records.values()), {})
+    if not received or not received.keys() <= own.keys():
+        raise ConfigError(
+            "The message's arrays are gone, or are not named as in model.state_dict(). Load them "
+            "yourself, and wrap the training in fedsafe_flower.recording(msg, model, batches)."
+        )
+    trained = {key: own[key].clone() for key in received}
+    model.load_state_dict(decode(received), strict=False)
+    try:
+        yield
+    finally:
+        model.load_state_dict(trained, strict=False)

@@ -1,0 +1,44 @@
+"""Ways into Flower where it has no hook. Native support would need none of them."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def is_a(thing: object, *prefixes: str) -> bool:
+    """Whether it is of a Flower class whose name starts so, in whichever API and module."""
+    return any(
+        kind.__module__.startswith("flwr.") and kind.__name__.startswith(prefixes)
+        for kind in type(thing).__mro__
+    )
+
+
+def callers() -> Iterator[dict[str, Any]]:
+    """The variables of each method that the present call runs inside, innermost first.
+
+    A strategy has no other way to see a wrapper around it, nor a client function its mods.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",) and "self" in frame.f_locals:
+            yield frame.f_locals
+
+
+def called_by(*prefixes: str) -> bool:
+    """Whether the present call runs inside a method of such a Flower class."""
+    return any(is_a(variables["self"], *prefixes) for variables in callers())
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for the length of a block."""
+    before = dict(vars(owner))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if name in before:
+            setattr(owner, name, before[name])
+        else:
+            delattr(owner, name)
