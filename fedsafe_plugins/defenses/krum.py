@@ -3,7 +3,8 @@
 from pydantic import Field
 from torch import Tensor
 
-from fedsafe_hooks import Changes, Needs, Plugin, Score, Scores, hookimpl
+from fedsafe_hooks import Changes, Needs, Plugin, Scores, hookimpl
+from fedsafe_plugins.defenses.common import keep_lowest
 
 
 def krum_scores(squared_distances: Tensor, neighbours: int) -> Tensor:
@@ -16,7 +17,7 @@ class Krum(Plugin):
     """Keep the one change closest to its n - f - 2 nearest others, in squared distance.
 
     Needs n > 2f + 2 replies, f being `malicious`. Ties go to the lower id. Every other client
-    is excluded, the honest ones too.
+    is excluded, the honest ones too. Ignores example counts.
 
     Paper: Blanchard et al., Machine Learning with Adversaries, NeurIPS 2017.
     """
@@ -33,18 +34,8 @@ class Krum(Plugin):
     def score_clients(self, changes: Changes) -> Scores:
         n = len(changes)
         f = (n - 3) // 2 if self.malicious is None else self.malicious
-        keep = self._kept(n, f)
-        scores, order = krum_scores(changes.squared_distances, n - f - 2).sort(stable=True)
-        values = scores.tolist()
-        return {
-            changes.ids[i]: Score(
-                weight=float(rank < keep),
-                reason="" if rank < keep else f"ranks {rank + 1} of {n} by closeness; {keep} kept",
-                value=values[rank],
-                threshold=values[keep - 1],
-            )
-            for rank, i in enumerate(order.tolist())
-        }
+        scores = krum_scores(changes.squared_distances, n - f - 2)
+        return keep_lowest(changes.ids, scores, self._kept(n, f), "closeness")
 
     def _kept(self, n: int, f: int) -> int:
         return 1

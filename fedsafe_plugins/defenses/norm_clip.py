@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from fedsafe_hooks import Changes, Needs, Plugin, hookimpl
+from fedsafe_plugins.defenses.common import clip_factors
 
 
 class NormClip(Plugin):
@@ -23,4 +24,4 @@ class NormClip(Plugin):
     @hookimpl
     def pre_aggregate(self, changes: Changes) -> Changes:
         bound = self.max_norm or changes.norms.quantile(0.5)
-        return changes.scaled((bound / changes.norms).where(changes.norms > bound, 1.0))
+        return changes.scaled(clip_factors(changes.norms, bound))

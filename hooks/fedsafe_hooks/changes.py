@@ -35,12 +35,14 @@ class Changes:
         """[n]: the length of each change."""
         if "gram" in vars(self):
             return self.gram.diagonal().sqrt()
-        return self._total(lambda _, block: torch.linalg.vector_norm(block, dim=1).square()).sqrt()
+        return self.total(lambda _, block: torch.linalg.vector_norm(block, dim=1).square()).sqrt()
 
     @cached_property
     def gram(self) -> Tensor:
         """[n, n]: the inner product of each pair of changes."""
-        return self._total(lambda _, block: block @ block.T)
+        gram = self.total(lambda _, block: block @ block.T)
+        # Rounding may differ between the two halves, which would break ties at random.
+        return (gram + gram.T) / 2
 
     @cached_property
     def squared_distances(self) -> Tensor:
@@ -57,7 +59,7 @@ class Changes:
     def dot(self, vector: Tensor) -> Tensor:
         """[n]: the inner product of each change with a vector of `layout.size` values."""
         vector = vector.to(self.layout.device, self.layout.dtype)
-        return self._total(lambda columns, block: block @ vector[columns])
+        return self.total(lambda columns, block: block @ vector[columns])
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield `(columns, [n, width] block)`. A block is scratch memory, reused by the next."""
@@ -81,6 +83,14 @@ class Changes:
         for columns, block in self.blocks():
             result[columns] = rule(block)
         return result
+
+    def total(self, term: Callable[[slice, Tensor], Tensor]) -> Tensor:
+        """The sum of `term(columns, block)` over all blocks, in float64 on the CPU."""
+        terms = (term(columns, block) for columns, block in self.blocks())
+        total = next(terms).double()
+        for value in terms:
+            total += value
+        return total.cpu()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """[size]: the sum of `weights[i]` x change i. Shared, so don't change it in place."""
@@ -123,13 +133,6 @@ class Changes:
     @cached_property
     def _rows(self) -> list[list[Tensor]]:
         return [self.layout.pieces(update.state) for update in self.updates]
-
-    def _total(self, term: Callable[[slice, Tensor], Tensor]) -> Tensor:
-        terms = (term(columns, block) for columns, block in self.blocks())
-        total = next(terms).double()
-        for value in terms:
-            total += value
-        return total.cpu()
 
 
 class _Mixed(Changes):

@@ -1,0 +1,50 @@
+"""Bulyan."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedsafe_hooks import Aggregate, Changes, Needs, Plugin, Score, hookimpl
+from fedsafe_plugins.defenses.krum import krum_scores
+from fedsafe_plugins.kernels import mean_around_median
+
+
+class Bulyan(Plugin):
+    """Pick n - 2f changes by Krum, then average the n - 4f nearest each coordinate's median.
+
+    Krum runs anew for every pick, on the changes not yet picked, and counts at least one
+    neighbour. Ties go to the lower id, and then to the lower value. Needs n >= 4f + 3 replies,
+    f being `malicious`. Ignores example counts.
+
+    Paper: El Mhamdi et al., The Hidden Vulnerability of Distributed Learning in Byzantium,
+    ICML 2018.
+    """
+
+    malicious: int | None = Field(
+        default=None, ge=0, description="attackers a round; None: as many as the round tolerates"
+    )
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(clients=4 * (1 if self.malicious is None else self.malicious) + 3, gram=True)
+
+    @hookimpl
+    def aggregate(self, changes: Changes) -> Aggregate:
+        n = len(changes)
+        f = (n - 3) // 4 if self.malicious is None else self.malicious
+        left_out = _never_picked(changes.squared_distances, f)
+        picked = changes.select([i for i in range(n) if i not in left_out])
+        refusal = Score(0, f"not among the {len(picked)} of {n} that Krum picked in turn")
+        return Aggregate(
+            picked.per_coordinate(lambda block: mean_around_median(block, n - 4 * f)),
+            {id_: refusal if i in left_out else Score(1) for i, id_ in enumerate(changes.ids)},
+        )
+
+
+def _never_picked(squared_distances: Tensor, f: int) -> set[int]:
+    pool = list(range(len(squared_distances))) if f else []
+    while len(pool) > 2 * f:
+        rows = torch.tensor(pool)
+        among_pool = squared_distances.index_select(0, rows).index_select(1, rows)
+        pool.pop(int(krum_scores(among_pool, max(1, len(pool) - f - 2)).argmin()))
+    return set(pool)
