@@ -93,6 +93,12 @@ def lora_modules(state: State) -> list[LoraModule]:
     return modules
 
 
+def is_untrained(state: State) -> bool:
+    """Whether the factors that PEFT initialises to zero are all still zero."""
+    zeroed = ("lora_B.weight", "lora_embedding_A")
+    return not any(tensor.any() for key, tensor in state.items() if plain_key(key).endswith(zeroed))
+
+
 def no_lora(state: State) -> ConfigError:
     """The refusal of a state in which a LoRA defense finds nothing to inspect."""
     return ConfigError(
