@@ -1,0 +1,76 @@
+"""Defends FedML's simulations and cross-silo runs, with no change to FedML."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from fedsafe_fedml.client import build_client
+from fedsafe_fedml.server import build_server
+from fedsafe_fedml.setups import check_setup
+from fedsafe_fedml.single_process import build_simulator
+from fedsafe_plugins import ConfigSource, FedSafeError, Guard, Installation, check_version
+
+__all__ = ["install", "launch"]
+
+_SIMULATOR = "fedml.simulation.simulator:SimulatorSingleProcess"
+_SERVERS = (
+    "fedml.cross_silo.server.fedml_server_manager:FedMLServerManager",
+    "fedml.simulation.mpi.fedavg.FedAvgServerManager:FedAVGServerManager",
+    "fedml.simulation.mpi.fedopt.FedOptServerManager:FedOptServerManager",
+    "fedml.simulation.mpi.fedprox.FedProxServerManager:FedProxServerManager",
+)
+_CLIENTS = (
+    "fedml.cross_silo.client.fedml_client_master_manager:ClientMasterManager",
+    "fedml.simulation.mpi.fedavg.FedAvgClientManager:FedAVGClientManager",
+    "fedml.simulation.mpi.fedopt.FedOptClientManager:FedOptClientManager",
+    "fedml.simulation.mpi.fedprox.FedProxClientManager:FedProxClientManager",
+)
+
+
+def install(config: ConfigSource | Guard = None) -> Installation:
+    """Guard every FedML runner that this process builds from now on.
+
+    Without `config`, the `fedsafe` key of FedML's YAML is used. Only a server reads either, so
+    one script serves the clients too. The result is a context manager, and has `uninstall()`.
+    """
+    check_version("fedml", "0.9.6", "0.9.6", refuse=True)
+    runner = resolve_name("fedml:FedMLRunner")
+    installation = Installation("FedML")
+    builders = {
+        _SIMULATOR: partial(build_simulator, installation, config),
+        **dict.fromkeys(_SERVERS, partial(build_server, installation, config)),
+        **dict.fromkeys(_CLIENTS, partial(build_client, installation)),
+    }
+    installation.wrap(runner, "__init__", _build_runner)
+    for name, build in builders.items():
+        installation.wrap(resolve_name(name), "__init__", build)
+    return installation
+
+
+launch = install
+
+
+def _build_runner(
+    stock: Callable[..., None],
+    runner: Any,
+    args: Any,
+    device: Any,
+    dataset: Any,
+    model: Any,
+    client_trainer: Any = None,
+    server_aggregator: Any = None,
+    algorithm_flow: Any = None,
+) -> None:
+    check_setup(args, algorithm_flow)
+    try:
+        # Everywhere but in a single process, this constructor runs the whole training.
+        stock(runner, args, device, dataset, model, client_trainer, server_aggregator)
+    except FedSafeError:
+        if args.backend == "MPI" and not resolve_name("mpi4py.MPI").Is_finalized():
+            # The other ranks would wait for this one for ever.
+            print(traceback.format_exc(), file=sys.stderr, flush=True)
+            args.comm.Abort(1)
+        raise
