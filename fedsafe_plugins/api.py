@@ -33,7 +33,7 @@ from fedsafe_plugins.guard import Guard
 from fedsafe_plugins.launcher.installation import Installation
 from fedsafe_plugins.launcher.reports import report_guarded_round
 from fedsafe_plugins.launcher.versions import check_version
-from fedsafe_plugins.screening import MAX_EVIDENCE_BYTES
+from fedsafe_plugins.screening import MAX_EVIDENCE_BYTES, capped_counts
 
 __all__ = [
     "FLAG_BELOW",
@@ -64,6 +64,7 @@ __all__ = [
     "Values",
     "Verdict",
     "answer_question",
+    "capped_counts",
     "check_version",
     "hookimpl",
     "pack",

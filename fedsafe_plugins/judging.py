@@ -105,7 +105,7 @@ class Judgement:
             survivors = _Survivors(changes.select([]), [])
         enforced = self._config.mode == "enforce"
         if not enforced:
-            survivors = _Survivors(changes, screening.capped_counts(changes.updates, None))
+            survivors = _Survivors(changes, _claimed(changes))
         return Outcome(
             number=number,
             verdicts=tally.verdicts(),
@@ -135,11 +135,19 @@ class Judgement:
         elif not any(JUDGING_HOOKS & plugin.hooks.keys() for plugin in self._plugins):
             # Nobody will ask for norms, and a bad value also shows in the mean, which is kept:
             # a clean round reads each update once.
-            counts = screening.capped_counts(passed, self._config.max_examples_ratio)
+            counts = screening.capped_counts(_claimed(changes), self._config.max_examples_ratio)
             shares = _Survivors(changes, counts).shares()
             if changes.weighted_sum(shares).norm() <= screening.MAX_NORM * shares.min() / 2:
                 return changes, dropped
         changes, unusable = screening.screen_values(changes)
+        if unusable and (key := screening.first_non_finite(global_state)) is not None:
+            problem = f"{key!r} in the global state holds NaN or infinity"
+            # A monitored toolkit may have averaged a NaN in, and must go on as it would have.
+            if self._config.mode == "enforce":
+                raise ConfigError(
+                    f"{problem}. Start from a finite model, and don't share constant masks."
+                )
+            unusable = [NoUpdate(reply.client_id, "lost", problem) for reply in unusable]
         return changes, dropped + unusable
 
     def _check_evidence(self, evidence: Evidence) -> str | None:
@@ -161,7 +169,7 @@ class Judgement:
                 raise ConfigError(f"{problem}. Attach it on the clients, or list another defense.")
 
     def _score(self, changes: Changes, tally: Tally) -> _Survivors:
-        counts = screening.capped_counts(changes.updates, self._config.max_examples_ratio)
+        counts = screening.capped_counts(_claimed(changes), self._config.max_examples_ratio)
         for update, count in zip(changes.updates, counts, strict=True):
             if count < update.num_examples:
                 claim = f"its {update.num_examples:g} examples count as {count:g}"
@@ -242,12 +250,18 @@ class Judgement:
     def _call(
         self, plugin: BoundPlugin, hook: str, tally: Tally, changes: Changes, **more: object
     ) -> object:
-        _require_clients(plugin, changes)
+        # A scorer's need is of the whole round, not of what its own scores leave.
+        if "score_clients" not in plugin.hooks:
+            _require_clients(plugin, changes)
         try:
             return plugin.call(hook, round=self._plugins[plugin], changes=changes, **more)
         except SkipRound as skip:
             tally.add(plugin.name, skip.scores)
             raise SkipRound(f"{plugin.name}: {skip}") from None
+
+
+def _claimed(changes: Changes) -> list[float]:
+    return [update.num_examples for update in changes.updates]
 
 
 def _require_clients(plugin: BoundPlugin, changes: Changes) -> None:

@@ -82,22 +82,16 @@ def screen_values(changes: Changes) -> tuple[Changes, list[NoUpdate]]:
     for update, is_usable in zip(changes.updates, usable, strict=True):
         if is_usable:
             continue
-        if key := _first_non_finite(changes.layout.global_state):
-            raise ConfigError(
-                f"{key!r} in the global state holds NaN or infinity. Start from a finite model, "
-                "and leave constant masks out of the shared state."
-            )
-        key = _first_non_finite(update.state)
+        key = first_non_finite(update.state)
         reason = f"{key!r} holds NaN or infinity" if key else f"its change exceeds {MAX_NORM:.0e}"
         dropped.append(NoUpdate(update.client_id, "rejected", reason))
     return changes.select([i for i, is_usable in enumerate(usable) if is_usable]), dropped
 
 
-def capped_counts(updates: Sequence[ClientUpdate], ratio: float | None) -> list[float]:
+def capped_counts(counts: Sequence[float], ratio: float | None) -> list[float]:
     """Example counts, none above `ratio` times their lower median."""
-    counts = [update.num_examples for update in updates]
     if ratio is None or not counts:
-        return counts
+        return list(counts)
     cap = ratio * statistics.median_low(counts)
     return [min(count, cap) for count in counts]
 
@@ -125,7 +119,7 @@ def evidence_problem(evidence: object) -> str | None:
     size = sum(value.numel() * value.element_size() for value in evidence.values())
     if size > MAX_EVIDENCE_BYTES:
         return f"its evidence takes {size:,} bytes, over the limit of {MAX_EVIDENCE_BYTES:,}"
-    if (name := _first_non_finite(evidence)) is not None:
+    if (name := first_non_finite(evidence)) is not None:
         return f"its evidence {_short.repr(name)} holds NaN or infinity"
     return None
 
@@ -171,5 +165,6 @@ def _is_dense(tensor: object) -> bool:
     )
 
 
-def _first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
+def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    """The name of the first tensor that holds NaN or infinity."""
     return next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None)

@@ -7,7 +7,7 @@ from fedsafe_plugins.defenses.trimmed_mean import TrimmedMean
 
 FILES = {
     "a.yaml": "defenses:\n  - krum\n  - {name: trimmed-mean, trim: 0.3}\noutput_dir: out\n",
-    "b.YML": "\ufeffDefenses:\r\n- Krum\r\n- {name: trimmed_mean, Trim: 3e-1}\r\noutput-dir: out\r\n",
+    "b.YML": "\ufeffDefenses:\r\n- Krum\r\n- {name: trimmed_mean, Trim: 3e-1}\r\noutput-dir: out",
     "c.toml": 'defenses = ["krum", {name = "trimmed-mean", trim = 0.3}]\noutput_dir = "out"\n',
     "d.json": '{"defenses": ["krum", {"name": "trimmed-mean", "trim": 0.3}], "output_dir": "out"}',
 }

@@ -107,6 +107,12 @@ def test_lost_replies_blame_nobody():
     assert not outcome.flagged
 
 
+def test_a_monitored_run_goes_on_once_the_toolkit_has_taken_in_a_nan():
+    outcome = judge({"defenses": "median", "mode": "monitor"}, five(), {"w": ONE * math.nan})
+    assert "global state holds NaN" in outcome.skip_reason
+    assert not outcome.flagged
+
+
 def test_masked_replies_are_an_error():
     masked = [ClientUpdate(id_, {"w": torch.tensor([2**31 - 7])}, 10) for id_ in "abc"]
     with pytest.raises(ConfigError, match="single updates are hidden"):
