@@ -22,7 +22,8 @@ def cluster(changes: Changes, seed: int) -> Tensor:
     """[n]: each client's cluster, by k-means on cosine distances with the best silhouette."""
     from sklearn.metrics import silhouette_score
 
-    distances = (1 - changes.cosines).fill_diagonal_(0)
+    # Rounded, so that float32's noise can't split clients that point the same way.
+    distances = (1 - changes.cosines).fill_diagonal_(0).round(decimals=5)
     most = min(MAX_CLUSTERS, len(changes) - 1)
     splits = [labels for k in range(2, most + 1) if (labels := k_means(distances, k, seed)).any()]
     return max(
