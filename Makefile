@@ -30,5 +30,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test.ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,llm,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,lab,dev]'
 	touch $@ .venv/demo.ready

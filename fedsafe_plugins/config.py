@@ -41,7 +41,7 @@ def read_config(source: ConfigSource) -> Config:
     if isinstance(source, os.PathLike) or (isinstance(source, str) and _names_a_file(source)):
         path = Path(source).expanduser()
         try:
-            return _build_config(_parse_file(path), path.absolute().parent)
+            return _build_config(parse_file(path), path.absolute().parent)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from error
     return _build_config(source, Path.cwd())
@@ -95,8 +95,11 @@ def _build_plugin(entry: object, folder: Path) -> tuple[str, Plugin]:
 def _build(kind: type[OptionsT], options: dict[str, Any], folder: Path) -> OptionsT:
     for option, field in kind.model_fields.items():
         types = get_args(field.annotation) or (field.annotation,)
-        if Path in types and str not in types and isinstance(options.get(option), str | Path):
-            options[option] = folder / Path(options[option]).expanduser()
+        if Path in types and isinstance(value := options.get(option), str | Path):
+            path = folder / Path(value).expanduser()
+            # An option that also takes text, such as a hub name, is a path only if there is one.
+            if str not in types or path.exists():
+                options[option] = path
     return kind(**options)
 
 
@@ -124,7 +127,8 @@ def _names_a_file(text: str) -> bool:
     return "." in text or "/" in text
 
 
-def _parse_file(path: Path) -> object:
+def parse_file(path: Path) -> object:
+    """Read a YAML, TOML or JSON file of settings."""
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise ConfigError(f"A config may hold at most {MAX_CONFIG_BYTES:,} bytes.")
@@ -145,5 +149,5 @@ def _parse_file(path: Path) -> object:
     except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"The config doesn't parse: {error}") from error
     if content is None:
-        raise ConfigError("The config is empty. Write, for example, 'defenses: [median]'.")
+        raise ConfigError("The config is empty. Write your settings into it.")
     return content

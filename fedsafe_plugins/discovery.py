@@ -2,11 +2,13 @@
 
 import re
 from importlib.metadata import entry_points
+from typing import TypeVar
 
 from fedsafe_hooks import ConfigError, Plugin, PluginError
 from fedsafe_hooks.errors import unknown_name
 
 GROUP = "fedsafe.defenses"
+BaseT = TypeVar("BaseT")
 
 
 def installed_names() -> list[str]:
@@ -16,19 +18,26 @@ def installed_names() -> list[str]:
 
 def load_plugin(name: str) -> type[Plugin]:
     """Import the plugin class that is installed under `name`, and no other."""
-    found = {entry.value: entry for entry in entry_points(group=GROUP, name=name)}
+    return load_class(GROUP, name, Plugin)
+
+
+def load_class(group: str, name: str, base: type[BaseT]) -> type[BaseT]:
+    """Import the subclass of `base` that is installed under `name` in an entry point group."""
+    installed = entry_points(group=group)
+    found = {entry.value: entry for entry in installed.select(name=name)}
     if not found:
-        raise ConfigError(unknown_name("defense", name, installed_names()))
+        kind = group.removeprefix("fedsafe.").removesuffix("s")
+        raise ConfigError(unknown_name(kind, name, installed.names))
     if len(found) > 1:
         raise ConfigError(f"{' and '.join(found)} are both installed as {name!r}. Uninstall one.")
     [entry] = found.values()
     try:
-        plugin = entry.load()
+        loaded = entry.load()
     except Exception as error:
         raise PluginError(f"{name}: can't import {entry.value}: {error}") from error
-    if not (isinstance(plugin, type) and issubclass(plugin, Plugin)):
-        raise PluginError(f"{name}: {entry.value} must be a subclass of fedsafe_plugins.Plugin.")
-    return plugin
+    if not (isinstance(loaded, type) and issubclass(loaded, base)):
+        raise PluginError(f"{name}: {entry.value} must be a subclass of {base.__name__}.")
+    return loaded
 
 
 def name_of(plugin: type[Plugin]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-COMMANDS = ("demo", "llm-bench", "plugins", "probe", "run")
+COMMANDS = ("bench", "demo", "llm-bench", "plugins", "probe", "run")
 
 
 class _Commands(click.Group):

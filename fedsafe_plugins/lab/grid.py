@@ -1,0 +1,125 @@
+"""A grid of tasks, attacks, defenses and seeds, read from one file and spread into cells."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from fedsafe_hooks import ConfigError, Options
+from fedsafe_plugins.config import parse_file
+from fedsafe_plugins.discovery import load_class
+from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.lab.attacks import Attack
+from fedsafe_plugins.lab.federation import Setting
+
+NO_DEFENSE, REMOVED = "no defense", "attackers removed"
+
+
+class Grid(Options):
+    """Each mapping goes from a label in the table to its settings. A null attack is no attack."""
+
+    tasks: dict[str, dict[str, Any]] = Field(min_length=1)
+    attacks: dict[str, str | dict[str, Any] | None] = Field(min_length=1)
+    defenses: dict[str, Any] = Field(default_factory=dict)
+    seeds: list[int] = Field(default=[1, 12, 123], min_length=1)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run. `goals` are the attacks whose success it measures; `attack` is the one it suffers."""
+
+    setting: Setting
+    attack: Attack | None
+    defenses: Any
+    removed: bool
+    seed: int
+    goals: tuple[Attack, ...]
+
+    @property
+    def key(self) -> str:
+        """Names the saved result. It changes with any setting, and with no label."""
+        return fingerprint(vars(self))
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the results, and the cell that gives it. Rows may share a cell."""
+
+    task: str
+    attack: str
+    defense: str
+    goal: Attack | None
+    cell: Cell
+
+
+def fingerprint(value: object) -> str:
+    """A short, stable name for settings."""
+
+    def describe(options: Options) -> object:
+        return [type(options).__name__, options.model_dump(mode="json")]
+
+    text = json.dumps(value, default=describe, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def read_grids(path: Path) -> list[Row]:
+    """Read a grid, or a list of grids, and check all of it before anything runs."""
+    try:
+        content = parse_file(path)
+        grids = content if isinstance(content, list) else [content]
+        if not all(isinstance(grid, Mapping) for grid in grids):
+            raise ConfigError("A grid is a mapping of tasks, attacks, defenses and seeds.")
+        rows = [row for grid in grids for row in _rows(Grid(**grid))]
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from error
+    unique = {(row.task, row.attack, row.defense, row.cell.seed): row for row in rows[::-1]}
+    # With the attackers removed all attacks give the same run, which measures all their goals.
+    goals: dict[Setting, dict[Attack, None]] = {}
+    for row in rows:
+        if row.goal:
+            goals.setdefault(row.cell.setting, {})[row.goal] = None
+    return [
+        replace(row, cell=replace(row.cell, goals=tuple(goals.get(row.cell.setting, ()))))
+        if row.cell.removed
+        else row
+        for row in rows
+        if unique[row.task, row.attack, row.defense, row.cell.seed] is row
+    ]
+
+
+def _rows(grid: Grid) -> list[Row]:
+    settings = {label: Setting(**task) for label, task in grid.tasks.items()}
+    attacks = {label: _build_attack(attack) for label, attack in grid.attacks.items()}
+    for label, defenses in grid.defenses.items():
+        if label in (NO_DEFENSE, REMOVED):
+            raise ConfigError(f"{label!r} is in every table already. Choose another label.")
+        Guard.from_config({"defenses": defenses})
+    rows = []
+    for (task, setting), (label, attack) in product(settings.items(), attacks.items()):
+        for defense, seed in product([NO_DEFENSE, REMOVED, *grid.defenses], grid.seeds):
+            removed = defense == REMOVED and attack is not None
+            suffered = None if removed else attack
+            goals = (suffered,) if suffered else ()
+            listed = grid.defenses.get(defense)
+            rows.append(
+                Row(
+                    task,
+                    label,
+                    defense,
+                    attack,
+                    Cell(setting, suffered, listed, removed, seed, goals),
+                )
+            )
+    return rows
+
+
+def _build_attack(entry: str | dict[str, Any] | None) -> Attack | None:
+    if entry is None:
+        return None
+    options = {"name": entry} if isinstance(entry, str) else dict(entry)
+    return load_class("fedsafe.attacks", str(options.pop("name", "")), Attack)(**options)

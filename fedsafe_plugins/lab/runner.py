@@ -1,0 +1,87 @@
+"""Running a grid's cells in parallel, saving each as it finishes."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import joblib
+import torch
+
+from fedsafe_plugins.codec import read_file, write_file
+from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.lab.federation import Federation
+from fedsafe_plugins.lab.grid import Cell, fingerprint
+from fedsafe_plugins.lab.simulation import simulate
+from fedsafe_plugins.lab.tasks import load_task
+
+CELL_FORMAT, CELL_VERSION = "bench cell", 1
+# One round's accuracy swings with the clients sampled, so a result is the mean of the last few.
+FINAL_ROUNDS = 5
+
+Measures = dict[str, Any]
+
+
+def run_cells(
+    cells: Sequence[Cell], data: Path, output: Path, jobs: int, on_progress: Callable[[int], None]
+) -> dict[str, Measures]:
+    """Results by cell key. Cells already saved under `output` are not run again."""
+    paths = {cell.key: output / "cells" / f"{cell.key}.safetensors" for cell in cells}
+    waiting = [cell for cell in cells if not paths[cell.key].exists()]
+    saved, cache = len(cells) - len(waiting), output / "cache"
+    on_progress(saved)
+    # Encode here first, or every worker would do it at once.
+    for cell in waiting:
+        task = load_task(cell.setting.source, data, cache)
+        for attack in cell.goals:
+            attack.prepare(task)
+    parallel = joblib.Parallel(jobs, batch_size=1)
+    # Ray's backend can't yield results as they come, so the workers save and joblib counts.
+    parallel.print_progress = lambda: on_progress(saved + parallel.n_completed_tasks)
+    parallel(joblib.delayed(_run_and_save)(cell, data, cache, paths[cell.key]) for cell in waiting)
+    return {key: read_file(path, CELL_FORMAT, CELL_VERSION) for key, path in paths.items()}
+
+
+def _run_and_save(cell: Cell, data: Path, cache: Path, path: Path) -> None:
+    write_file(path, CELL_FORMAT, CELL_VERSION, run_cell(cell, data, cache))
+
+
+def run_cell(cell: Cell, data: Path, cache: Path | None) -> Measures:
+    """Simulate one run and measure it."""
+    logging.getLogger("fedsafe").setLevel(logging.ERROR)
+    # Sums differ with the thread count, and a result must not depend on `--jobs`.
+    torch.set_num_threads(1)
+    task = load_task(cell.setting.source, data, cache)
+    federation = Federation(cell.setting, task, cell.seed)
+    config = {"defenses": cell.defenses or [], "seed": cell.seed}
+    if cell.defenses is None and not cell.removed:
+        config["max_examples_ratio"] = None
+    goals = {fingerprint(attack): goal for attack in cell.goals if (goal := attack.goal(task))}
+    accuracies, miscounts = [], []
+    successes: dict[str, list[float]] = {name: [] for name in goals}
+    counts: Counter[str] = Counter()
+    run = simulate(federation, Guard.from_config(config), cell.attack, removed=cell.removed)
+    for replies, outcome in run:
+        accuracies.append(federation.accuracy(outcome.state, task.test))
+        if outcome.number > cell.setting.rounds - FINAL_ROUNDS:
+            for name, goal in goals.items():
+                successes[name].append(federation.accuracy(outcome.state, goal))
+        for reply in replies:
+            flagged = outcome.verdicts[reply.update.client_id].flagged
+            counts.update(
+                poisoned=reply.poisoned,
+                caught=reply.poisoned and flagged,
+                honest=reply.honest,
+                accused=reply.honest and flagged,
+            )
+        miscounts.append(abs(len(outcome.flagged) - sum(reply.poisoned for reply in replies)))
+    return {
+        "accuracies": accuracies,
+        "accuracy": fmean(accuracies[-FINAL_ROUNDS:]),
+        "success": {name: fmean(values) for name, values in successes.items()},
+        "tpr": counts["caught"] / counts["poisoned"] if counts["poisoned"] else None,
+        "fpr": counts["accused"] / counts["honest"] if counts["honest"] else None,
+        "cut_error": fmean(miscounts),
+    }

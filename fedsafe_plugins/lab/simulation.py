@@ -1,0 +1,115 @@
+"""One simulated run, through the same guard that users run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsafe_hooks import ClientUpdate, Evidence, Host, Layout, Outcome, State, Training, Values
+from fedsafe_plugins.client import answer_question, record_evidence
+from fedsafe_plugins.defenses.fedrace.head import find_head
+from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.lab.attacks import Attack
+from fedsafe_plugins.lab.federation import Federation
+from fedsafe_plugins.lab.tasks import Examples
+
+# Evidence and validation read the data in batches of this size.
+READING_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An update, with the truth about it. An attacker that happens to act honestly is neither."""
+
+    update: ClientUpdate
+    honest: bool
+    poisoned: bool
+
+
+def simulate(
+    federation: Federation, guard: Guard, attack: Attack | None, *, removed: bool = False
+) -> Iterator[tuple[list[Reply], Outcome]]:
+    """Run every round. With `removed`, the adversary's clients never reply."""
+    setting, state = federation.setting, federation.initial_state
+
+    def ask_clients(questions: Mapping[str, Values]) -> dict[str, Evidence]:
+        return {
+            id_: answer_question(
+                question, _training(federation, state, federation.examples(int(id_)))
+            )
+            for id_, question in questions.items()
+        }
+
+    guard.attach(Host("the lab", ask_clients=ask_clients, clients_per_round=setting.per_round))
+    for round in range(1, setting.rounds + 1):
+        clients = Clients(federation, round, state, guard.instructions(state))
+        cohort = federation.cohort(round)
+        attacking = removed or (attack is not None and round >= attack.start)
+        attackers = [client for client in cohort if attacking and client < setting.attackers]
+        replies = [clients.honest(client) for client in cohort if client not in attackers]
+        if attack and attackers and not removed:
+            replies += clients.attacking(attackers, attack)
+        outcome = guard.run_round(state, [reply.update for reply in replies])
+        state = outcome.state
+        yield replies, outcome
+
+
+@dataclass(frozen=True)
+class Clients:
+    """What clients answer in one round."""
+
+    federation: Federation
+    round: int
+    state: State
+    instructions: Values
+
+    def honest(self, client: int) -> Reply:
+        """A client's reply when it behaves."""
+        return Reply(self._train(client, self.federation.examples(client)), True, False)
+
+    def attacking(self, attackers: list[int], attack: Attack) -> list[Reply]:
+        """The replies of the round's attackers, who collude."""
+        federation, layout = self.federation, Layout(self.state)
+        generator, start = federation.generator(self.round, 0, 0), layout.flatten(self.state)
+        clean = [federation.examples(client) for client in attackers]
+        data = [
+            attack.poison(examples, federation.task, client, generator)
+            for client, examples in zip(attackers, clean, strict=True)
+        ]
+        trained = [self._train(*pair) for pair in zip(attackers, data, strict=True)]
+        changes = torch.stack([layout.flatten(update.state) for update in trained]) - start
+        crafted = attack.craft(changes, federation.setting.per_round) * attack.boost
+        replies = []
+        for i, (client, update) in enumerate(zip(attackers, trained, strict=True)):
+            change = crafted[i] + attack.noise * crafted[i].norm() * _direction(layout, generator)
+            state, evidence = layout.apply(change, update.state), update.evidence
+            clean_data = all(map(torch.equal, data[i], clean[i]))
+            if attack.below_head or attack.honest_evidence:
+                behaved = update if clean_data else self._train(client, clean[i])
+                evidence = behaved.evidence
+                if attack.below_head:
+                    head = find_head(self.state, None)
+                    state.update(
+                        {key: behaved.state[key] for key in (head.weight, head.bias) if key}
+                    )
+            # No attacker sends a negative variance: the model would give NaN and the attack away.
+            state.update({key: update.state[key] for key in state if ".running_" in key})
+            sent = ClientUpdate(update.client_id, state, len(clean[i][1]) * attack.claim, evidence)
+            replies.append(Reply(sent, False, not (clean_data and torch.equal(change, changes[i]))))
+        return replies
+
+    def _train(self, client: int, examples: Examples) -> ClientUpdate:
+        training = _training(self.federation, self.state, examples)
+        with record_evidence(self.instructions, training) as evidence:
+            state = self.federation.train(self.state, examples, self.round, client)
+        return ClientUpdate(str(client), state, len(examples[1]), evidence)
+
+
+def _training(federation: Federation, state: State, examples: Examples) -> Training:
+    batches = list(zip(*(part.split(READING_BATCH) for part in examples), strict=True))
+    return Training(federation.load(state), batches)
+
+
+def _direction(layout: Layout, generator: torch.Generator) -> Tensor:
+    return torch.randn(layout.size, generator=generator) / layout.size**0.5

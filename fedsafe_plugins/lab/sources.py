@@ -1,0 +1,97 @@
+"""Reading labelled images, texts or ready features from wherever they are kept."""
+
+import csv
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsafe_hooks import ConfigError
+from fedsafe_plugins.lab.encoders import Pixels
+
+Part = tuple[Any, Any]
+"""Inputs (features, pixels or a list of texts), and a label for each."""
+
+_INPUT_COLUMNS = ("text", "sentence", "image", "img")
+_LABEL_COLUMNS = ("label", "fine_label", "category", "intent")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+
+
+def read_source(source: str, folder: Path, image_size: int) -> tuple[Part, Part]:
+    """The training and the test part. Data that comes in one part gives up every fifth example."""
+    path = folder / source
+    try:
+        parts = _read_parts(source, path, image_size)
+    except (OSError, KeyError, ValueError, ImportError, csv.Error) as error:
+        raise ConfigError(
+            f"Can't read the data {source!r} in {folder}: {error}. Give 'digits', an .npz or .csv "
+            "file, a folder of class folders or of train.csv and test.csv, or 'hub:NAME'."
+        ) from error
+    if len(parts) == 2:
+        return parts[0], parts[1]
+    [(inputs, labels)] = parts
+    held_out = np.arange(len(labels)) % 5 == 0
+    train, test = (
+        (take(inputs, np.flatnonzero(mask)), np.asarray(labels)[mask])
+        for mask in (~held_out, held_out)
+    )
+    return train, test
+
+
+def take(inputs: Any, indices: Any) -> Any:
+    """Index an array or a list of texts."""
+    return [inputs[i] for i in indices] if isinstance(inputs, list) else inputs[indices]
+
+
+def _read_parts(source: str, path: Path, image_size: int) -> list[Part]:
+    if source == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        return [((digits.images[..., None] * 255 / 16).astype(np.uint8), digits.target)]
+    if source.startswith("hub:"):
+        from datasets import load_dataset
+
+        splits = load_dataset(source.removeprefix("hub:"))
+        names = [name for name in ("train", "validation", "valid", "test") if name in splits]
+        return [_read_rows(list(splits[name]), image_size) for name in names[:2]]
+    if path.suffix == ".npz":
+        with np.load(path) as arrays:
+            return [(arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test")]
+    split = [found for part in ("train", "test") for found in sorted(path.glob(f"{part}*"))[:1]]
+    return [_read_part(part, image_size) for part in (split if len(split) == 2 else [path])]
+
+
+def _read_part(path: Path, image_size: int) -> Part:
+    if not path.is_dir():
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return _read_rows(list(csv.DictReader(file)), image_size)
+    from PIL import Image
+
+    files = [file for file in sorted(path.glob("*/*")) if file.suffix.lower() in _IMAGE_SUFFIXES]
+    return _stack(map(Image.open, files), image_size), [file.parent.name for file in files]
+
+
+def _read_rows(rows: list[dict[str, Any]], image_size: int) -> Part:
+    columns = {str(name).strip().lower(): name for name in (rows[0] if rows else ())}
+    found = [
+        next((columns[name] for name in names if name in columns), None)
+        for names in (_INPUT_COLUMNS, _LABEL_COLUMNS)
+    ]
+    if None in found:
+        raise ValueError(f"it needs a column among {_INPUT_COLUMNS} and one among {_LABEL_COLUMNS}")
+    rows = [row for row in rows if row[found[0]]]
+    inputs, labels = ([row[name] for row in rows] for name in found)
+    if isinstance(inputs[0], str):
+        return inputs, labels
+    return _stack(inputs, image_size), labels
+
+
+def _stack(images: Iterable[Any], largest: int) -> Pixels:
+    """Pillow images as squares of the first one's size, or of `largest` if that is less."""
+    squares: list[Pixels] = []
+    for image in images:
+        side = len(squares[0]) if squares else min(largest, *image.size)
+        squares.append(np.array(image.convert("RGB").resize((side, side))))
+    return np.stack(squares)
