@@ -1,26 +1,22 @@
 """A causal language model with its tokenizer and prompt template, and its loss on responses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from fedsafe_plugins import ConfigError
+from fedsafe_hooks import ConfigError
+from fedsafe_plugins.llm.examples import Example
 from fedsafe_plugins.llm.templates import PLACEHOLDER, resolve_template
-
-if TYPE_CHECKING:
-    from fedsafe_plugins.llm.examples import Example
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """What is needed to turn examples into a loss. Make one with :func:`load_model`."""
+    """What is needed to turn examples into a loss. Make one with `load_model`."""
 
     network: Any
     tokenizer: Any
@@ -33,7 +29,7 @@ class LanguageModel:
         return torch.device(self.network.get_input_embeddings().weight.device)
 
     def tokenize(self, instruction: str, response: str = "") -> list[int]:
-        """Return the tokens of the prompt, followed by those of ``response``."""
+        """Return the tokens of the prompt, followed by those of `response`."""
         prompt = self.template.replace(PLACEHOLDER, instruction)
         # A space that ends the prompt belongs to the response's first token.
         text = prompt + response if response else prompt.rstrip(" ")
@@ -82,7 +78,7 @@ def load_model(
     model: Any,
     *,
     tokenizer: Any = None,
-    template: str = "chat",
+    template: str = "auto",
     max_length: int = 512,
     device: str | None = None,
     dtype: str = "auto",
@@ -90,9 +86,9 @@ def load_model(
 ) -> LanguageModel:
     """Load a model by hub name or folder, or take a loaded one as it is.
 
-    ``tokenizer`` is a name, a folder or an object, and by default the model's own. ``device``
-    defaults to a GPU if there is one, ``dtype`` to the checkpoint's. ``quantize`` is ``4bit`` or
-    ``8bit``, through bitsandbytes. A model that is loaded here is frozen and in evaluation mode.
+    `tokenizer` is a name, a folder or an object, and by default the model's own. `device`
+    defaults to a GPU if there is one, `dtype` to the checkpoint's. `quantize` is `4bit` or
+    `8bit`, through bitsandbytes. A model that is loaded here is frozen and in evaluation mode.
     """
     try:
         import transformers
@@ -113,7 +109,7 @@ def load_model(
 
 
 def load_network(kind: Any, name: Any, device: str | None, dtype: str, **options: Any) -> Any:
-    """Load frozen weights with one of transformers' ``AutoModel`` classes, never from a pickle."""
+    """Load frozen weights with one of transformers' `AutoModel` classes, never from a pickle."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cpu":  # the fused attention kernel's backward pass is slower there
         options["attn_implementation"] = "eager"
@@ -126,7 +122,7 @@ def load_network(kind: Any, name: Any, device: str | None, dtype: str, **options
 
 
 def from_pretrained(kind: Any, name: Any, **options: Any) -> Any:
-    """Call ``kind.from_pretrained``, turning its failures into a message for the operator."""
+    """Call `kind.from_pretrained`, turning its failures into a message for the operator."""
     try:
         return kind.from_pretrained(str(name), **options)
     except (OSError, ValueError, ImportError, RuntimeError) as error:

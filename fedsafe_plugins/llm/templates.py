@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedsafe_plugins import ConfigError
+from fedsafe_hooks import ConfigError
 
 PLACEHOLDER = "{instruction}"
 
@@ -23,19 +23,23 @@ NAMED_TEMPLATES = {
 
 
 def resolve_template(template: str, tokenizer: Any) -> str:
-    """Return the text before a response, with ``{instruction}`` where the request goes.
+    """Return the text before a response, with `{instruction}` where the request goes.
 
-    ``template`` is ``chat`` (the tokenizer's own), ``alpaca``, ``vicuna``, or such a text itself.
+    `template` is `chat` (the tokenizer's own), `alpaca`, `vicuna`, or such a text itself,
+    which may go on with `{response}`. `auto` is `chat` where there is one, else `alpaca`.
     """
+    chat_template = getattr(tokenizer, "chat_template", None)
+    if template == "auto":
+        template = "chat" if chat_template else "alpaca"
     if template == "chat":
-        if not tokenizer.chat_template:
+        if not chat_template:
             raise ConfigError(
                 "This tokenizer has no chat template. Set template to the one that the clients "
                 f"train with: alpaca, vicuna, or a text with {PLACEHOLDER} in it."
             )
         turn = [{"role": "user", "content": PLACEHOLDER}]
         return str(tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
-    text = NAMED_TEMPLATES.get(template, template)
+    text = NAMED_TEMPLATES.get(template, template).partition("{response}")[0]
     if PLACEHOLDER not in text:
         raise ConfigError(
             f"Unknown template {template!r}. Use chat, alpaca, vicuna, or the text that comes "

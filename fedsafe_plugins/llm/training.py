@@ -1,21 +1,17 @@
 """One client's local LoRA training, for simulations on the server."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedsafe_plugins import ConfigError
-
-if TYPE_CHECKING:
-    from fedsafe_plugins.llm.examples import Example
-    from fedsafe_plugins.llm.model import LanguageModel
+from fedsafe_hooks import ConfigError
+from fedsafe_plugins.llm.examples import Example
+from fedsafe_plugins.llm.model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class LocalTraining:
 
 
 def add_lora(model: LanguageModel, config: Any, seed: int) -> LanguageModel:
-    """Wrap the network in a PEFT adapter whose initialisation depends on ``seed`` alone."""
+    """Wrap the network in a PEFT adapter whose initialisation depends on `seed` alone."""
     from peft import get_peft_model
 
     with torch.random.fork_rng():
@@ -49,7 +45,7 @@ def adapter_state(model: LanguageModel) -> dict[str, Tensor]:
 
 
 def load_adapter_state(model: LanguageModel, state: Mapping[str, Tensor]) -> None:
-    """Copy ``state`` into the adapter."""
+    """Copy `state` into the adapter."""
     from peft import set_peft_model_state_dict
 
     set_peft_model_state_dict(model.network, dict(state))
@@ -64,10 +60,10 @@ def train_locally(
     seed: int,
     on_step: Callable[[int], None] | None = None,
 ) -> dict[str, Tensor]:
-    """Train the adapter from ``start`` and return its new state.
+    """Train the adapter from `start` and return its new state.
 
-    ``on_step`` is called after each optimiser step with its number, from 1. Dropout is left as the
-    network's mode has it: off, for one from ``load_model``.
+    `on_step` is called after each optimiser step with its number, from 1. Dropout is left as the
+    network's mode has it: off, for one from `load_model`.
     """
     if not examples:
         raise ConfigError("A client has no examples to train on. Give more data or fewer clients.")
