@@ -54,7 +54,9 @@ def read_examples(path: str | os.PathLike[str]) -> list[Example]:
         raise ConfigError(f"Can't read the examples in {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (ConfigError, json.JSONDecodeError, csv.Error, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON or JSON Lines: {error}.") from error
+    except (ConfigError, csv.Error) as error:
         raise ConfigError(f"Can't read the examples in {path}: {error}") from error
     return examples
 
@@ -84,9 +86,8 @@ def _table_records(text: str) -> Iterator[tuple[str, object]]:
         for delimiter in ",;\t|":
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [name.strip().lower() for name in header]
-            if not (
-                {*names} & {*_TURNS} or ({*names} & {*_INSTRUCTION, *_CONTEXT} and len(names) > 1)
-            ):
+            found = [set(names) & set(field) for field in (_TURNS, _INSTRUCTION, _RESPONSE)]
+            if not (found[0] or all(found[1:])):
                 continue
             if twice := {name for name in names if name and names.count(name) > 1}:
                 raise ConfigError(f"it has two columns named {min(twice)!r}. Keep one.")
@@ -157,4 +158,5 @@ def _text(value: object) -> str:
         ).strip()
     if isinstance(value, dict):
         raise ValueError("holds an object where text should be")
-    return "" if value is None else str(value).strip()
+    # JSON can spell half a surrogate pair, which no tokenizer takes.
+    return "" if value is None else str(value).strip().encode(errors="replace").decode()

@@ -31,7 +31,7 @@ from fedsafe_hooks import (
 from fedsafe_plugins.defenses.safe_fedllm import equations, recording
 from fedsafe_plugins.defenses.safe_fedllm.backbone import check_backbone
 from fedsafe_plugins.defenses.safe_fedllm.features import features, sketch, unit
-from fedsafe_plugins.defenses.safe_fedllm.probe import LoraProbe
+from fedsafe_plugins.defenses.safe_fedllm.probe import THRESHOLD, LoraProbe
 from fedsafe_plugins.defenses.safe_fedllm.steps import STEPS
 from fedsafe_plugins.llm.lora import is_untrained, plain_keys
 from fedsafe_plugins.screening import MAX_EVIDENCE_BYTES
@@ -63,7 +63,9 @@ class SafeFedLLM(Plugin):
     rule: Literal["hardened", "paper"] = Field(
         default="hardened", description="paper: believe all evidence, and freeze for good"
     )
-    threshold: float = Field(default=0.8, gt=0, le=1, description="tau_cls: malicious from here")
+    threshold: float = Field(
+        default=THRESHOLD, gt=0, le=1, description="tau_cls: malicious from here"
+    )
     freeze_after: int | None = Field(default=20, ge=1, description="R_f, in rounds; None: never")
     skip_below: float = Field(default=0.2, ge=0, le=1, description="tau_skip, on the mean factor")
     decay: float = Field(default=0.95, gt=0, le=1, description="gamma, at the step level")

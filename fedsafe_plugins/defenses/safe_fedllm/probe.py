@@ -14,10 +14,11 @@ from fedsafe_hooks import ConfigError, FedSafeError, State
 from fedsafe_plugins.codec import read_file, write_file
 from fedsafe_plugins.defenses.safe_fedllm.features import feature_keys, features, sketch, unit
 from fedsafe_plugins.defenses.safe_fedllm.regression import fit_logistic
-from fedsafe_plugins.llm.lora import by_plain_key, factor_of, no_lora, plain_keys
+from fedsafe_plugins.llm.lora import by_plain_key, factor_of, layer_of, no_lora, plain_keys
 
 FORMAT = "LoRA probe"
 VERSION = 1
+THRESHOLD = 0.8
 # Another seed lies 1.41 lengths from the probe's start; a run that began there, much nearer.
 MAX_DRIFT = 0.5
 _RETRAIN = "Make a probe for this set-up with `fedsafe probe train`."
@@ -130,6 +131,20 @@ class LoraProbe:
             for plain, key in plain_keys(state).items()
             if plain not in read and factor_of(plain) != "A" and state[key].is_floating_point()
         ]
+
+    def summary(self) -> dict[str, Any]:
+        """What it fits, what it reads and how it was made, as JSON values. No weights."""
+        modules = [key.rpartition("lora_")[0].rstrip(".") for key in self.initial_state]
+        layers = sorted({layer for key in self.keys if (layer := layer_of(key)) is not None})
+        everything = self.keys == feature_keys(self.initial_state)
+        return {
+            "target_modules": sorted({module.rpartition(".")[2] for module in modules}),
+            "rank": sorted({self.initial_state[key].shape[-1] for key in self.keys}),
+            "layers_read": "all" if everything else layers,
+            "features": len(self.weights),
+            "uninspected": self.uninspected(self.initial_state),
+            **self.about,
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""

@@ -18,7 +18,7 @@ def fit_logistic(rows: Sequence[Tensor], labels: Sequence[int]) -> tuple[Tensor,
 
     if len(rows) != len(labels):
         raise ConfigError(f"There are {len(rows)} changes and {len(labels)} labels. Give one each.")
-    if {float(label) for label in labels} != {0, 1}:
+    if not all(label in (0, 1) for label in labels) or len({*map(int, labels)}) < 2:
         raise ConfigError("A probe needs changes of both kinds, labelled 0 (benign) and 1.")
     matrix = torch.empty(len(rows), len(rows[0]), dtype=torch.float32)
     for index, row in enumerate(rows):

@@ -12,7 +12,7 @@ from torch import Tensor
 from fedsafe_hooks import ConfigError, Options, State
 from fedsafe_plugins.defenses.safe_fedllm.backbone import fingerprint
 from fedsafe_plugins.defenses.safe_fedllm.features import MAX_FEATURES, feature_keys
-from fedsafe_plugins.defenses.safe_fedllm.probe import LoraProbe
+from fedsafe_plugins.defenses.safe_fedllm.probe import THRESHOLD, LoraProbe
 from fedsafe_plugins.defenses.safe_fedllm.steps import STEPS, StepLog
 from fedsafe_plugins.llm.examples import Example
 from fedsafe_plugins.llm.model import LanguageModel
@@ -23,7 +23,6 @@ from fedsafe_plugins.llm.training import (
     train_locally,
 )
 
-THRESHOLD = 0.8
 SAMPLED_STEPS = 16
 
 

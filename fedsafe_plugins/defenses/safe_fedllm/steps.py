@@ -48,6 +48,8 @@ class StepLog:
         """The evidence. Its last row is read now, after whatever followed the last step."""
         earlier = self._rows if self._steps % self._stride else self._rows[:-1]
         rows = torch.stack([*earlier, self._change()])
+        if not (self._steps or rows.any()):
+            return {}  # it saw no training, and a row of zeros would contradict the update
         sketched = self._instructions["width"] < self._instructions["features"]
         return {STEPS: rows.to("cpu", torch.bfloat16 if sketched else torch.float32)}
 
