@@ -3,7 +3,7 @@
 from fedsafe_plugins import check_version
 
 # First, so that an old Flower is named before an import from it fails.
-check_version("flwr", "1.22", "1.42")
+check_version("flwr", "1.21", "1.42")
 
 from fedsafe_flower._client import (  # noqa: E402
     answer,

@@ -1,15 +1,17 @@
 """What both of Flower's strategy APIs share: judging a round, and what the strategy is handed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, update_wrapper
-from statistics import median_low
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from fedsafe_flower._metrics import capped, logger, mend
+from fedsafe_flower._metrics import is_count, logger, mend
+from fedsafe_flower._quirks import for_privacy, for_qfedavg
+from fedsafe_flower._reply import Native, Reply
 from fedsafe_flower._seams import called_by, is_a
+from fedsafe_flower._strategies import CENTRAL_DP, Traits
 from fedsafe_flower._wire import Arrays, decode, encode, unpack_evidence
 from fedsafe_plugins import (
     ClientUpdate,
@@ -19,31 +21,12 @@ from fedsafe_plugins import (
     Host,
     NoUpdate,
     Outcome,
+    capped_counts,
     pack,
 )
 
-Native = TypeVar("Native")
 
-# Flower's classes whose aggregation is a weighted mean, then perhaps a server step.
-AVERAGING = {"FedAvg", "FedAvgM", "FedAdagrad", "FedAdam", "FedYogi", "FaultTolerantFedAvg"}
-CENTRAL_DP = ("DifferentialPrivacy", "DPFedAvg")
-RAW_BYTES = ("FedXgb", "FedAvgAndroid")
-
-
-@dataclass(frozen=True, eq=False)
-class Reply(Generic[Native]):
-    """One training reply, in either API's terms. `native` is what Flower received."""
-
-    id: str
-    native: Native
-    arrays: Arrays = field(default_factory=dict)
-    count: Any = None
-    metrics: Mapping[str, Any] = field(default_factory=dict)
-    evidence: object = None
-    problem: str | None = None
-
-
-class Adapter(Generic[Native]):
+class Adapter:
     """Stands between one strategy and its callers, holding no defense logic.
 
     Each method named in `METHODS` shadows the strategy's own, on the instance, and gets that as
@@ -57,41 +40,19 @@ class Adapter(Generic[Native]):
 
     def __init__(self, strategy: Any, guard: Guard, **offers: Any) -> None:
         self.strategy, self.guard = strategy, guard
-        # Flower's wrappers keep what they wrap in `strategy`.
-        self.layers = list(_layers(strategy))
-        self.private = any(is_a(layer, *CENTRAL_DP) for layer in self.layers)
-        self.aggregators = _aggregators(strategy, self.AGGREGATE)
-        self.averages = self.aggregators <= AVERAGING
-        self._refuse_unsound()
+        self.traits = Traits(strategy, self.AGGREGATE)
+        self.traits.refuse_unsound(guard)
         name = f"Flower's {type(strategy).__name__} ({self.API})"
-        guard.attach(Host(name, own_rule=not self.averages, **offers))
+        guard.attach(Host(name, own_rule=not self.traits.averages, **offers))
         self.sent: Arrays = {}
-        self.state: dict[str, Tensor] = {}
         self.sampled: set[str] = set()
+        self._state: dict[str, Tensor] = {}
         self._integers: set[str] = set()
         self._applied = False
         for method in self.METHODS:
             own = getattr(strategy, method)
             setattr(strategy, method, update_wrapper(partial(getattr(self, method), own), own))
         strategy.fedsafe_guard = guard
-
-    def _refuse_unsound(self) -> None:
-        for layer in self.layers:
-            name = type(layer).__name__
-            if "fedsafe_guard" in vars(layer):
-                raise ConfigError(f"{name} is already defended. List every defense in one config.")
-            if is_a(layer, *RAW_BYTES):
-                raise ConfigError(
-                    f"{name} exchanges trees or raw bytes, and only numeric arrays can be judged. "
-                    "Use a strategy over NumPy or torch arrays, or run this one undefended."
-                )
-        hooks = ("score_clients", "pre_aggregate", "aggregate")
-        judges = [name for hook in hooks for name in self.guard.having(hook)]
-        if self.private and self.guard.enforcing and judges:
-            raise ConfigError(
-                f"{judges[0]} would weaken differential privacy: the noise is calibrated to a "
-                "fixed number of equally weighted clients. Use 'defenses: []' or 'mode: monitor'."
-            )
 
     def first_arrays(self, arrays: Arrays) -> Arrays | None:
         """The arrays that a defense wants the run to start from, if not these."""
@@ -106,88 +67,63 @@ class Adapter(Generic[Native]):
                 "Leaving clients out beneath a differential-privacy wrapper would weaken its "
                 "guarantee. Call defend() on the wrapper, not on the strategy inside it."
             )
-        self.sent, self.state = arrays, _read_global(arrays)
-        self._integers |= {key for key, old in self.state.items() if not old.is_floating_point()}
-        if not self.guard.enforcing:
-            # Left alone, Flower turns integer buffers into floats, through no client's fault.
-            self.state = self._judged(self.state)
-        instructions = self.guard.instructions(self.state)
+        state = _read_global(arrays)
+        self._integers |= {key for key, old in state.items() if not old.is_floating_point()}
+        self.sent, self._state = arrays, self._judged(state)
+        instructions = self.guard.instructions(self._state)
         return pack(instructions) if instructions else None
 
     def judge(self, replies: Sequence[Reply[Native]], errors: Mapping[str, str]) -> Outcome:
         """Run the guard's round. Whoever was sampled and gave no reply is lost."""
-        if not self.state:
+        if not self.sent:
             raise ConfigError(
                 f"{self.AGGREGATE} was called before the strategy configured a round, so there is "
                 "no global state to judge against. Configure each round through the strategy."
             )
         silent = (self.sampled | errors.keys()) - {reply.id for reply in replies}
         lost = [NoUpdate(id_, "lost", errors.get(id_, "no reply came")) for id_ in silent]
-        return self.guard.run_round(self.state, [*map(self._update, replies), *lost])
+        return self.guard.run_round(self._state, [*map(self._update, replies), *lost])
 
-    def _update(self, reply: Reply[Native]) -> ClientUpdate | NoUpdate:
-        count = reply.count
-        if count is None and (not reply.arrays or reply.arrays == self.sent):
-            return NoUpdate(reply.id, "idle", "sent no example count and no change")
-        if reply.problem:
-            return NoUpdate(reply.id, "rejected", reply.problem)
-        if count is None and self.averages:
-            return NoUpdate(reply.id, "rejected", "its metrics hold no example count")
-        try:
-            state, evidence = decode(reply.arrays), unpack_evidence(reply.evidence)
-        except FedSafeError as error:
-            return NoUpdate(reply.id, "rejected", str(error))
-        state = state if self.guard.enforcing else self._judged(state)
-        return ClientUpdate(reply.id, state, 1 if count is None else count, evidence)
-
-    def _judged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {key: tensor for key, tensor in state.items() if key not in self._integers}
-
-    def survivors(
-        self, outcome: Outcome, replies: Sequence[Reply[Native]], *, same_keys: bool
-    ) -> list[Reply[Native]]:
+    def survivors(self, outcome: Outcome, replies: Sequence[Reply[Native]]) -> list[Reply[Native]]:
         """The replies that the strategy may see, in the order in which they came."""
-        kept = [reply for reply in replies if reply.id in outcome.shares]
-        metrics = mend([reply.metrics for reply in kept], same_keys=same_keys)
-        kept = [replace(reply, metrics=own) for reply, own in zip(kept, metrics, strict=True)]
-        if self.averages:
-            # These only feed the metrics: the model comes from `mean`.
-            counts = capped([reply.count for reply in kept], self.guard.config.max_examples_ratio)
-            return [replace(reply, count=n) for reply, n in zip(kept, counts, strict=True)]
+        kept = self._tidy([reply for reply in replies if reply.id in outcome.shares])
+        if self.traits.averages:
+            return kept  # They only feed the metrics: the model comes from `mean`.
         updates = {update.client_id: update for update in outcome.survivors}
         kept = [self._as_judged(reply, updates[reply.id]) for reply in kept]
-        if self.private:
-            # A zero update stands in for each dropped reply, so the noise stays calibrated.
-            zero = replace(kept[0], arrays=self.sent, count=median_low(r.count for r in kept))
-            dropped = [reply for reply in replies if reply.id not in updates]
-            kept += [replace(zero, id=reply.id, native=reply.native) for reply in dropped]
+        if hasattr(self.traits.core, "train_loss_key") and is_a(self.traits.core, "QFedAvg"):
+            ratio = self.guard.config.max_examples_ratio
+            kept = for_qfedavg(kept, self._state, self.traits.core, ratio)
+        if self.traits.private:
+            accounted = any(getattr(layer, "accountant", None) for layer in self.traits.layers)
+            kept = for_privacy(kept, replies, self._state, equal=accounted)
         return kept
 
-    def _as_judged(self, reply: Reply[Native], update: ClientUpdate) -> Reply[Native]:
-        # Flower pairs arrays by position and sums in the first reply's dtype, so both are made
-        # the global state's.
-        arrays = {}
-        rewritten = bool(self.guard.having("pre_aggregate"))
-        for key, old in self.state.items():
-            new = update.state[key]
-            same = new.dtype == old.dtype and not rewritten
-            arrays[key] = reply.arrays[key] if same else encode(new.to(old.dtype))
-        count = update.num_examples
-        return replace(reply, arrays=arrays, count=int(count) if count % 1 == 0 else count)
+    def evaluations(self, replies: Sequence[Reply[Native]]) -> list[Reply[Native]]:
+        """The evaluation replies that can be averaged."""
+        # An app's own aggregation may do without counts.
+        counted = self.traits.counts_evaluations or any(is_count(r.count) for r in replies)
+        kept = [r for r in replies if not r.problem and (is_count(r.count) or not counted)]
+        if dropped := len(replies) - len(kept):
+            logger.warning("fedsafe: left out %d unusable evaluation replies", dropped)
+        return self._tidy(kept)
 
     def mean(self, outcome: Outcome) -> Arrays:
-        """The defended mean."""
-        self._applied = True if self.aggregators == {"FedAvg"} else self._applied
+        """The defended mean, or the result of the listed rule."""
         return {key: encode(tensor) for key, tensor in outcome.state.items()}
 
-    def integers(self, outcome: Outcome, result: Arrays) -> Iterator[tuple[str, bytes]]:
-        """The integer buffers of a strategy's result. As floats, they'd fail every next reply."""
+    def repairs(self, outcome: Outcome, result: Arrays) -> Iterator[tuple[str, bytes]]:
+        """What must be replaced in the strategy's result for it to keep the model's dtypes.
+
+        Flower averages integer buffers into floats, which would fail every reply next round.
+        """
         self._applied = True
-        for key in self._integers & result.keys():
-            if not self.private:
+        for key, new in decode({key: result[key] for key in self._state if key in result}).items():
+            dtype = self._state[key].dtype
+            if key in self._integers and not self.traits.private:
                 yield key, encode(outcome.state[key])
-            elif (noised := decode({key: result[key]})[key]).is_floating_point():
-                yield key, encode(noised.round().to(self.state[key].dtype))
+            elif new.dtype != dtype:
+                yield key, encode((new.round() if key in self._integers else new).to(dtype))
 
     def finish(self) -> None:
         """End the run. Raises if no round was guarded, or none changed the model."""
@@ -198,9 +134,49 @@ class Adapter(Generic[Native]):
                 "untrained. See Flower's log: it may need more replies than were left."
             )
 
+    def _update(self, reply: Reply[Native]) -> ClientUpdate | NoUpdate:
+        count = reply.count
+        if count is None and (not reply.arrays or reply.arrays == self.sent):
+            return NoUpdate(reply.id, "idle", "sent no example count and no change")
+        if reply.problem:
+            return NoUpdate(reply.id, "rejected", reply.problem)
+        if count is None and self.traits.averages:
+            return NoUpdate(reply.id, "rejected", "its metrics hold no example count")
+        try:
+            state, evidence = decode(reply.arrays), unpack_evidence(reply.evidence)
+        except FedSafeError as error:
+            return NoUpdate(reply.id, "rejected", str(error))
+        return ClientUpdate(reply.id, self._judged(state), 1 if count is None else count, evidence)
 
-def counts_of(outcome: Outcome) -> dict[str, int]:
-    """The round's figures, for Flower's own metrics."""
+    def _judged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.guard.enforcing:
+            return state
+        # Left alone, Flower turns integer buffers into floats, through no client's fault.
+        return {key: tensor for key, tensor in state.items() if key not in self._integers}
+
+    def _tidy(self, replies: Sequence[Reply[Native]]) -> list[Reply[Native]]:
+        ratio = self.guard.config.max_examples_ratio
+        counts = capped_counts([reply.count or 1 for reply in replies], ratio)
+        reports = mend([reply.metrics for reply in replies], same_keys=self.traits.same_keys)
+        return [
+            replace(reply, count=_whole(count), metrics=report)
+            for reply, count, report in zip(replies, counts, reports, strict=True)
+        ]
+
+    def _as_judged(self, reply: Reply[Native], update: ClientUpdate) -> Reply[Native]:
+        # Flower pairs arrays by position and sums in the first reply's dtype, so both are made
+        # the global state's.
+        arrays = {}
+        transformed = bool(self.guard.having("pre_aggregate"))
+        for key, old in self._state.items():
+            new = update.state[key]
+            as_sent = new.dtype == old.dtype and not transformed
+            arrays[key] = reply.arrays[key] if as_sent else encode(new.to(old.dtype))
+        return replace(reply, arrays=arrays, count=_whole(update.num_examples))
+
+
+def figures(outcome: Outcome) -> dict[str, int]:
+    """What a round adds to Flower's own metrics."""
     return {
         "fedsafe-flagged": len(outcome.flagged),
         "fedsafe-lost": sum(verdict.status == "lost" for verdict in outcome.verdicts.values()),
@@ -208,10 +184,8 @@ def counts_of(outcome: Outcome) -> dict[str, int]:
     }
 
 
-def warn_of_dropped(total: int, kept: int) -> None:
-    """Say that evaluation replies were left out."""
-    if kept < total:
-        logger.warning("fedsafe: left out %d evaluation replies with no valid count", total - kept)
+def _whole(count: float) -> float:
+    return int(count) if count % 1 == 0 else count
 
 
 def _read_global(arrays: Arrays) -> dict[str, Tensor]:
@@ -222,16 +196,3 @@ def _read_global(arrays: Arrays) -> dict[str, Tensor]:
             f"In the global model, {error}. Raw bytes and XGBoost trees can't be judged: "
             "send NumPy or torch arrays."
         ) from None
-
-
-def _layers(strategy: object) -> Iterable[Any]:
-    while hasattr(strategy, "aggregate_evaluate"):
-        yield strategy
-        strategy = getattr(strategy, "strategy", None)
-
-
-def _aggregators(strategy: object, method: str) -> set[str]:
-    """Who has a hand in aggregating: Flower's classes by name, and "user" for anybody else."""
-    owners = [kind for kind in type(strategy).__mro__ if method in vars(kind)]
-    names = {kind.__name__ if kind.__module__.startswith("flwr.") else "user" for kind in owners}
-    return (names | {"user"} if method in vars(strategy) else names) - {"Strategy"}

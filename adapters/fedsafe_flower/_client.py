@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsafe_flower._metrics import logger
 from fedsafe_flower._records import arrays_of
-from fedsafe_flower._seams import called_by
+from fedsafe_flower._seams import has_mod
 from fedsafe_flower._wire import EVIDENCE, INSTRUCTIONS, QUESTION, decode
 from fedsafe_plugins import (
     MAX_EVIDENCE_BYTES,
@@ -74,7 +74,7 @@ def attach_evidence(reply: ReplyT, evidence: Evidence, *, despite_local_dp: bool
     """
     if not evidence:
         return reply
-    if called_by("LocalDpMod") and not despite_local_dp:
+    if not despite_local_dp and has_mod("LocalDpMod"):
         logger.warning("fedsafe: evidence withheld under LocalDpMod; see despite_local_dp")
         return reply
     data = pack(evidence)
@@ -94,9 +94,7 @@ def answer(
     """Answer a defense's question. Return this from a function under `@app.query("fedsafe")`."""
     with _as_received(model, msg):
         evidence = answer_question(_read(msg, QUESTION), Training(model, batches))
-    # LocalDpMod fails a reply that doesn't echo the arrays.
-    content = RecordDict(dict(msg.content.array_records) if called_by("LocalDpMod") else {})
-    reply = Message(content, reply_to=msg)
+    reply = Message(RecordDict(), reply_to=msg)
     return attach_evidence(reply, evidence, despite_local_dp=despite_local_dp)
 
 

@@ -1,14 +1,36 @@
 """The one call that defends a Flower strategy."""
 
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
+from flwr.server import Server
+
+from fedsafe_flower._legacy_api import LegacyAdapter
 from fedsafe_flower._message_api import MessageAdapter
-from fedsafe_plugins import ConfigSource, Guard
+from fedsafe_plugins import ConfigError, ConfigSource, Guard
 
 StrategyT = TypeVar("StrategyT")
 
 
-def defend(strategy: StrategyT, config: ConfigSource | Guard = None) -> StrategyT:
-    """Put a guard into a strategy, and return that same strategy."""
-    MessageAdapter(strategy, Guard.from_config(config))
+def defend(
+    strategy: StrategyT, config: ConfigSource | Guard = None, *, names: Iterable[str] | None = None
+) -> StrategyT:
+    """Put a guard into a strategy of either API, or into a `Server`'s, and return that object.
+
+    `config` is whatever `Guard.from_config` takes; the guard is then `strategy.fedsafe_guard`.
+    The older API's arrays have no names: for a defense that reads them, pass `model.state_dict()`
+    or a list as `names`.
+    """
+    target: Any = strategy.strategy if isinstance(strategy, Server) else strategy
+    if isinstance(target, type) or not any(
+        hasattr(target, adapter.AGGREGATE) for adapter in (MessageAdapter, LegacyAdapter)
+    ):
+        raise ConfigError(f"defend() takes a Flower strategy such as FedAvg(), not {target!r}.")
+    guard = Guard.from_config(config)
+    if hasattr(target, LegacyAdapter.AGGREGATE):
+        LegacyAdapter(target, guard, None if names is None else list(names))
+    elif names is None:
+        MessageAdapter(target, guard)
+    else:
+        raise ConfigError("The Message API's arrays have names already. Leave out 'names'.")
     return strategy

@@ -12,36 +12,33 @@ MAX_METRIC = 1e30
 logger = logging.getLogger("fedsafe")
 
 
-def is_count(count: object) -> bool:
+def is_number(value: Any) -> bool:
+    """Whether something is a number that leaves a mean finite."""
+    return isinstance(value, int | float) and abs(value) <= MAX_METRIC
+
+
+def is_count(value: Any) -> bool:
     """Whether something can be the weight of a reply."""
-    return _form(count) == "number" and count > 0  # type: ignore[operator]
-
-
-def capped(counts: Sequence[float], ratio: float | None) -> list[float]:
-    """Counts as metrics are weighed by them: under the same cap as the updates."""
-    if ratio is None or not counts:
-        return list(counts)
-    cap = ratio * median_low(counts)
-    return [min(count, cap) for count in counts]
+    return is_number(value) and value > 0
 
 
 def mend(reports: Sequence[Mapping[str, Any]], *, same_keys: bool) -> list[dict[str, Any]]:
-    """Give each report the metrics that half of them or more have, finite and of one form.
+    """Give each report the metrics that at least half of them have, finite and of one form.
 
-    A missing or unusable value becomes the median of the others, so an odd metric costs nobody
-    their update. Rarer metrics are dropped if Flower demands `same_keys`, or if unusable.
+    A missing or unusable value becomes the others' median, so an odd metric costs nobody their
+    update. Rarer metrics are dropped if they are unusable, or if Flower demands `same_keys`.
     """
-    forms = [{key: _form(value) for key, value in report.items()} for report in reports]
-    votes = Counter(item for form in forms for item in form.items() if item[1])
+    votes = Counter((key, _form(value)) for report in reports for key, value in report.items())
     usual: dict[str, Hashable] = {}
     # In a tie a plain number wins.
     for key, form in sorted(votes, key=lambda item: (-votes[item], item[1] != "number")):
-        if 2 * votes[key, form] >= len(reports):
+        if form and 2 * votes[key, form] >= len(reports):
             usual.setdefault(key, form)
-    mended = [
-        {key: report[key] for key in own if own[key] == usual.get(key, same_keys or own[key] or 0)}
-        for report, own in zip(reports, forms, strict=True)
-    ]
+
+    def fits(key: str, value: Any) -> bool:
+        return _form(value) == usual[key] if key in usual else bool(_form(value)) and not same_keys
+
+    mended = [{key: x for key, x in report.items() if fits(key, x)} for report in reports]
     for key in usual:
         typical = median_low(report[key] for report in mended if key in report)
         for report in mended:
@@ -54,7 +51,7 @@ def mend(reports: Sequence[Mapping[str, Any]], *, same_keys: bool) -> list[dict[
 def _form(value: object) -> Hashable:
     """What a value can be averaged with; None if with nothing."""
     if isinstance(value, list):
-        return ("list", len(value)) if all(_form(item) == "number" for item in value) else None
+        return ("list", len(value)) if all(map(is_number, value)) else None
     if isinstance(value, int | float):
-        return "number" if abs(value) <= MAX_METRIC else None
+        return "number" if is_number(value) else None
     return type(value).__name__

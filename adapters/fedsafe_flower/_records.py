@@ -9,7 +9,7 @@ from typing import Any
 
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 
-from fedsafe_flower._adapter import Reply
+from fedsafe_flower._reply import Reply
 from fedsafe_flower._wire import EVIDENCE, Arrays, decode
 from fedsafe_plugins import FedSafeError
 
@@ -42,31 +42,21 @@ def take_evidence(message: Message) -> object:
 
 
 class Batch:
-    """One exchange's replies, and the form that most of them have.
+    """One exchange's replies, with their evidence taken out.
 
-    Each has a record of arrays and one of metrics, under names that the app chose. Any others of
-    those two types are side state, such as SCAFFOLD's.
+    Each has a record of arrays and one of metrics, under names that the app chose. Other records
+    of those two types are side state, such as SCAFFOLD's. Nothing broadcast says what that should
+    look like, so a reply must have what most replies have.
     """
 
-    def __init__(self, messages: Sequence[Message], model: Arrays, count_key: str) -> None:
-        self._model, self._count_key = model, count_key
-        self._messages = messages
-        sides = Counter(form for message in messages for form in self._sides(message).items())
-        self._usual = {name: form for (name, form), n in sides.items() if 2 * n > len(messages)}
-
-    def read(self, message: Message) -> Reply[Message]:
-        """One reply in the adapter's terms."""
-        content: Any = message.content
-        arrays, metrics = (content.get(name, {}) for name in self._names(message))
-        return Reply(
-            id=str(message.metadata.src_node_id),
-            native=message,
-            evidence=take_evidence(message),
-            arrays=arrays_of(arrays),
-            count=metrics.get(self._count_key),
-            metrics=dict(metrics),
-            problem=self._side_problem(message),
-        )
+    def __init__(self, messages: list[Message], model: Arrays, count_key: str) -> None:
+        self.messages, self.count_key, self._model = messages, count_key, model
+        self.failed = [message for message in messages if message.has_error()]
+        answered = [message for message in messages if not message.has_error()]
+        evidence = list(map(take_evidence, answered))
+        sides = Counter(side for message in answered for side in self._sides(message).items())
+        self._usual = {name: form for (name, form), n in sides.items() if 2 * n > len(answered)}
+        self.replies = list(map(self._read, answered, evidence))
 
     def write(self, replies: Sequence[Reply[Message]], *, with_arrays: bool) -> list[Message]:
         """Messages whose records go by the same names, as Flower demands."""
@@ -75,48 +65,69 @@ class Batch:
         metrics_name = mode([own for _, own in names if own is not None] or [None])
         messages = []
         for reply, (own_arrays, own_metrics) in zip(replies, names, strict=True):
-            content = reply.native.content
             rare = self._sides(reply.native).keys() - self._usual.keys()
-            moved = {own_arrays, own_metrics}
-            records = {name: content[name] for name in content if name not in rare | moved}
+            records = {name: x for name, x in reply.native.content.items() if name not in rare}
             if with_arrays and arrays_name is not None:
-                records[arrays_name] = record_of(reply.arrays)
-            elif own_arrays is not None:
-                records[own_arrays] = content[own_arrays]
+                _put(records, own_arrays, arrays_name, record_of(reply.arrays))
             if metrics_name is not None:
                 metrics = dict(reply.metrics)
-                if self._count_key in metrics:
-                    metrics[self._count_key] = reply.count
-                records[metrics_name] = MetricRecord(metrics)
+                if self.count_key in metrics:
+                    metrics[self.count_key] = reply.count
+                _put(records, own_metrics, metrics_name, MetricRecord(metrics))
             messages.append(with_content(reply.native, records))
         return messages
+
+    def _read(self, message: Message, evidence: object) -> Reply[Message]:
+        content: Any = message.content
+        arrays, metrics = (content.get(name, {}) for name in self._names(message))
+        return Reply(
+            id=str(message.metadata.src_node_id),
+            native=message,
+            arrays=arrays_of(arrays),
+            count=metrics.get(self.count_key),
+            metrics=dict(metrics),
+            evidence=evidence,
+            problem=self._side_problem(message),
+        )
 
     def _names(self, message: Message) -> tuple[str | None, str | None]:
         """The names of the records that hold the model and the count."""
         arrays, metrics = message.content.array_records, message.content.metric_records
         return (
             min(arrays, key=lambda name: arrays[name].keys() != self._model.keys(), default=None),
-            min(metrics, key=lambda name: self._count_key not in metrics[name], default=None),
+            min(metrics, key=lambda name: self.count_key not in metrics[name], default=None),
         )
 
     def _sides(self, message: Message) -> dict[str, Hashable]:
         main = self._names(message)
         return {
-            name: (type(record), tuple(record))
+            name: _form(record)
             for name, record in message.content.items()
             if isinstance(record, ArrayRecord | MetricRecord) and name not in main
         }
 
     def _side_problem(self, message: Message) -> str | None:
-        sides = self._sides(message)
+        sides = self._sides(message) if self._usual else {}
         for name, form in self._usual.items():
-            record = message.content.get(name)
-            if sides.get(name) != form:
-                return f"its record {reprlib.repr(name)} is missing or has other keys"
-            try:
-                tensors = decode(arrays_of(record)) if isinstance(record, ArrayRecord) else {}
-            except FedSafeError as error:
-                return f"in its record {reprlib.repr(name)}, {error}"
-            if not all(tensor.isfinite().all() for tensor in tensors.values()):
-                return f"its record {reprlib.repr(name)} holds NaN or infinity"
+            if form is None or sides.get(name) != form:
+                return f"its record {reprlib.repr(name)} is missing, misshapen or not finite"
         return None
+
+
+def _form(record: ArrayRecord | MetricRecord) -> Hashable:
+    """What side state must share to be summed; None if it can't be."""
+    if isinstance(record, MetricRecord):
+        return "metrics"
+    try:
+        tensors = decode(arrays_of(record))
+    except FedSafeError:
+        return None
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        return None
+    return tuple((key, tensor.shape, tensor.is_floating_point()) for key, tensor in tensors.items())
+
+
+def _put(records: dict[str, Any], old_name: str | None, name: str, record: object) -> None:
+    if old_name is not None and old_name != name:
+        del records[old_name]
+    records[name] = record

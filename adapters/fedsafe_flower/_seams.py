@@ -30,6 +30,21 @@ def called_by(*prefixes: str) -> bool:
     return any(is_a(variables["self"], *prefixes) for variables in callers())
 
 
+def has_mod(name: str) -> bool:
+    """Whether the present call is under such a mod, or in a ClientApp that uses one anywhere."""
+    for variables in callers():
+        if is_a(caller := variables["self"], name):
+            return True
+        for function in caller._registered_funcs.values() if is_a(caller, "ClientApp") else ():
+            # Flower chains mods through closures.
+            while inspect.isfunction(function):
+                chain = inspect.getclosurevars(function).nonlocals
+                if is_a(chain.get("_mod"), name):
+                    return True
+                function = chain.get("_ffn")
+    return False
+
+
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute for the length of a block."""
