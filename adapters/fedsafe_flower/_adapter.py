@@ -62,7 +62,7 @@ class Adapter:
 
     def broadcast(self, arrays: Arrays) -> bytes | None:
         """Begin a round. Returns the instructions for its clients, if there are any."""
-        if self.guard.enforcing and called_by(*CENTRAL_DP):
+        if self.guard.enforcing and not self.traits.private and called_by(*CENTRAL_DP):
             raise ConfigError(
                 "Leaving clients out beneath a differential-privacy wrapper would weaken its "
                 "guarantee. Call defend() on the wrapper, not on the strategy inside it."

@@ -56,7 +56,7 @@ class LegacyAdapter(Adapter):
         parameters: Parameters,
         client_manager: ClientManager,
     ) -> list[tuple[ClientProxy, FitIns]]:
-        if called_by("SecAgg"):
+        if called_by("SecAgg*"):
             raise ConfigError(HIDDEN)
         if self._names is not None and len(self._names) != len(parameters.tensors):
             raise ConfigError(

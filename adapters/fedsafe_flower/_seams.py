@@ -3,14 +3,17 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 
-def is_a(thing: object, *prefixes: str) -> bool:
-    """Whether it is of a Flower class whose name starts so, in whichever API and module."""
+def is_a(thing: object, *patterns: str) -> bool:
+    """Whether it is of a Flower class with such a name, in whichever API and release."""
     return any(
-        kind.__module__.startswith("flwr.") and kind.__name__.startswith(prefixes)
+        fnmatchcase(kind.__name__, pattern)
         for kind in type(thing).__mro__
+        if kind.__module__.startswith("flwr.")
+        for pattern in patterns
     )
 
 
@@ -25,9 +28,9 @@ def callers() -> Iterator[dict[str, Any]]:
             yield frame.f_locals
 
 
-def called_by(*prefixes: str) -> bool:
+def called_by(*patterns: str) -> bool:
     """Whether the present call runs inside a method of such a Flower class."""
-    return any(is_a(variables["self"], *prefixes) for variables in callers())
+    return any(is_a(variables["self"], *patterns) for variables in callers())
 
 
 def has_mod(name: str) -> bool:

@@ -7,8 +7,8 @@ from fedsafe_plugins import ConfigError, Guard
 
 # Flower's classes whose aggregation is a weighted mean, then perhaps a server step.
 AVERAGING = {"FedAvg", "FedAvgM", "FedAdagrad", "FedAdam", "FedYogi", "FaultTolerantFedAvg"}
-CENTRAL_DP = ("DifferentialPrivacy", "DPFedAvg")
-RAW_BYTES = ("FedXgb", "FedAvgAndroid")
+CENTRAL_DP = ("DifferentialPrivacy*", "DPFedAvg*")
+RAW_BYTES = ("FedXgb*", "FedAvgAndroid")
 
 
 class Traits:
