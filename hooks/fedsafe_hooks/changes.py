@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedsafe_hooks.blocks import read_blocks
+from fedsafe_hooks.blocks import lower_gram, read_blocks
 from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.replies import ClientUpdate
 
@@ -40,9 +40,8 @@ class Changes:
     @cached_property
     def gram(self) -> Tensor:
         """[n, n]: the inner product of each pair of changes."""
-        gram = self.total(lambda _, block: block @ block.T)
-        # Rounding may differ between the two halves, which would break ties at random.
-        return (gram + gram.T) / 2
+        lower = self.total(lambda _, block: lower_gram(block))
+        return lower.tril() + lower.tril(-1).T
 
     @cached_property
     def squared_distances(self) -> Tensor:
@@ -132,7 +131,7 @@ class Changes:
 
     @cached_property
     def _rows(self) -> list[list[Tensor]]:
-        return [self.layout.pieces(update.state) for update in self.updates]
+        return [self.layout.tensors(update.state) for update in self.updates]
 
 
 class _Mixed(Changes):

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import accumulate
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -31,17 +32,16 @@ class Layout:
             for key, size, end in zip(self.keys, self.sizes, accumulate(self.sizes), strict=True)
         }
 
+    def tensors(self, state: State) -> list[Tensor]:
+        """The judged tensors of `state`, on the model's device."""
+        tensors = list(map(state.__getitem__, self.keys))
+        if self.device.type == "cpu" and all(map(attrgetter("is_cpu"), tensors)):
+            return tensors
+        return [tensor.to(self.device) for tensor in tensors]
+
     def pieces(self, state: State) -> list[Tensor]:
         """The judged tensors of `state`, each flat; views where the memory allows."""
-        device = self.device
-        return [
-            (
-                tensor.detach().to(device)
-                if tensor.requires_grad or tensor.device != device
-                else tensor
-            ).ravel()
-            for tensor in map(state.__getitem__, self.keys)
-        ]
+        return [tensor.detach().ravel() for tensor in self.tensors(state)]
 
     def flatten(self, state: State) -> Tensor:
         """Copy `state`, or anything shaped like it, into one vector."""
