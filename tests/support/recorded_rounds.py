@@ -150,6 +150,7 @@ class _LoraRecording:
         folder = Path(self._folder.name)
         self.model = str(build_tiny_model(folder / "model"))
         self.examples = str(write_examples(folder / "unwanted.jsonl", UNWANTED[100:]))
+        self.harmless = str(write_examples(folder / "wanted.jsonl", WANTED[100:]))
         self.probe = str(folder / "probe.safetensors")
         model = add_lora(load_model(self.model), peft.LoraConfig(r=4, lora_alpha=8), seed=0)
         self.start = adapter_state(model)
@@ -256,6 +257,7 @@ _NOT_DEFAULT = [
             "model": lambda: _LORA.recording.model,
             "examples": lambda: _LORA.recording.examples,
             "lora_alpha": 8,
+            "harmless": lambda: _LORA.recording.harmless,
         },
     ),
 ]
