@@ -1,46 +1,63 @@
 """Tuned numerical kernels, kept apart so that each rule reads like its formula.
 
-Each takes an [n, width] block, works down its columns, and may overwrite it. On the CPU
-torch's own sort is over ten times too slow, so NumPy's SIMD loops work on the tensor's memory:
-a sorting network over whole rows for few clients, and a sort of the transposed block for many.
+Each takes an [n, width] block and may overwrite it. On the CPU torch's own sort is over ten times
+too slow. Few clients go through a sorting network of whole rows, and many through NumPy's SIMD
+sort. NumPy works on the tensor's own memory; on any other device all of it is torch.
 """
 
 from collections.abc import Iterator
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsafe_hooks.blocks import (
+    THREAD_GRAIN,
+    combine,
+    even_step,
+    in_its_cache,
+    is_wide,
+    squared_norms,
+    strips,
+)
+
 MAX_NETWORK_ROWS = 80
-# The rows that a network is working on should stay in a core's own cache.
-TILE_COLUMNS = 1 << 15
+# With shorter rows, starting threads for each step of a network costs more than they save.
+MIN_THREADED_COLUMNS = 3 * THREAD_GRAIN
+SORT_TILE_VALUES = 1 << 17
 
 # What a network must deliver at a rank: nothing, a term of a sum, or that very value.
 _UNUSED, _SUMMED, _EXACT = range(3)
+_MIN, _MAX = range(2)
 
 
 def sort_rows(block: Tensor) -> Tensor:
     """The block with each column in ascending order."""
-    if not _suits_network(block):
-        return _sort_columns(block).contiguous()
+    if not block.is_cpu:
+        return block.sort(dim=0).values
     result = block.new_empty(block.shape)
-    for columns, rows in _run_network(block, 0, _EXACT):
-        np.stack(rows, out=result.numpy()[:, columns])
+    for columns, rows, arrays in _ranked(block, 0, _EXACT):
+        out = _as_array(result[:, columns], arrays)
+        if isinstance(rows, list):
+            for rank, row in enumerate(rows):
+                out[rank] = row
+        else:
+            out[:] = rows
     return result
 
 
 def middle_mean(block: Tensor, cut: int) -> Tensor:
     """Per column, the mean of what is left without the `cut` smallest and largest values."""
-    if not _suits_network(block):
-        return _sort_columns(block)[cut : len(block) - cut].mean(dim=0)
+    if not block.is_cpu:
+        return sort_rows(block)[cut : len(block) - cut].mean(dim=0)
     result = block.new_empty(block.shape[1])
-    for columns, (total, *rest) in _run_network(block, cut, _SUMMED):
-        for row in rest:
-            total += row
-        np.divide(total, len(rest) + 1, out=result.numpy()[columns])
+    # Like torch, say nothing of infinities.
+    with np.errstate(all="ignore"):
+        for columns, rows, arrays in _ranked(block, cut, _SUMMED):
+            arrays.divide(_sum(rows), len(rows), out=_as_array(result[columns], arrays))
     return result
 
 
@@ -52,18 +69,17 @@ def median(block: Tensor) -> Tensor:
 def mean_around_median(block: Tensor, count: int) -> Tensor:
     """Per column, the mean of the `count` values nearest the median; of two as near, the lower."""
     rows = sort_rows(block)
-    spare = len(rows) - count
-    twice_median = rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]
     # The nearest values are a window of the sorted ones. It slides up for as long as the value
     # that would enter is nearer than the one that would leave, whose slot it takes.
-    slides = rows[:spare] + rows[count:]
-    torch.lt(slides, twice_median, out=slides)
-    window = rows[:count]
-    for start in range(0, spare, count):
-        entering = rows[start + count : start + 2 * count]
-        # With weights of 0 and 1 this is an exact `where`, and several times as fast.
-        window[: len(entering)].lerp_(entering, slides[start : start + count])
-    return window.mean(dim=0)
+    with in_its_cache(block):
+        twice_median = rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]
+        for leaving in range(len(rows) - count):
+            entering = rows[leaving + count]
+            slides = rows[leaving] + entering
+            torch.lt(slides, twice_median, out=slides)
+            # With weights of 0 and 1 this is an exact `where`, and several times as fast.
+            rows[leaving % count].lerp_(entering, slides)
+        return combine(block.new_ones(count), rows[:count]) / count
 
 
 def repeated_median_slope(values: Tensor) -> Tensor:
@@ -81,42 +97,61 @@ def repeated_median_slope(values: Tensor) -> Tensor:
     return median(medians)
 
 
-def squared_norms(block: Tensor) -> Tensor:
-    """Per row, the sum of squares."""
-    return torch.linalg.vector_norm(block, dim=1).square()
+def flipped_squares(block: Tensor, signs: Tensor) -> Tensor:
+    """Per row, the sum of squares of the values whose sign differs from their column's."""
+    with in_its_cache(block):
+        for rows in strips(block):
+            # A value times its own sign is its magnitude, so just the agreeing ones cancel.
+            rows.addcmul_((rows * signs).clamp_(min=0), signs, value=-1)
+    return squared_norms(block)
 
 
-def _suits_network(block: Tensor) -> bool:
+def _ranked(block: Tensor, cut: int, need: int) -> Iterator[tuple[slice, Any, ModuleType]]:
+    """Yield `(columns, their rows of rank cut to n - cut, the rows' library)`, tile by tile."""
     n, width = block.shape
-    return block.is_cpu and n <= MAX_NETWORK_ROWS and width >= 100 * n
+    if n > MAX_NETWORK_ROWS or width < 100 * n:
+        step = max(1, SORT_TILE_VALUES // n)
+        for start in range(0, width, step):
+            columns = slice(start, start + step)
+            yield columns, _sorted_tile(block.numpy()[:, columns])[cut : n - cut], np
+        return
+    steps, outputs = _program(n, cut, need)
+    arrays = torch if is_wide(block) and width >= MIN_THREADED_COLUMNS else np
+    step = width if arrays is torch else even_step(width, THREAD_GRAIN)
+    operations = arrays.minimum, arrays.maximum
+    values, spare = _as_array(block, arrays), _as_array(block.new_empty(step), arrays)
+    for start in range(0, width, step):
+        columns = slice(start, start + step)
+        rows = [*values[:, columns], spare[: width - start]]
+        for operation, left, right, out in steps:
+            operations[operation](rows[left], rows[right], out=rows[out])
+        yield columns, [rows[i] for i in outputs], arrays
 
 
-def _sort_columns(block: Tensor) -> Tensor:
-    if not (block.is_cpu and block.numel()):
-        return block.sort(dim=0).values
-    n, width = block.shape
-    # A channel shuffle is a transposition, and three times as fast as `.T.contiguous()`.
-    columns = torch.channel_shuffle(block.reshape(1, n * width, 1, 1), n).view(width, n)
-    columns.numpy().sort()
+def _sorted_tile(tile: Any) -> Any:
+    n, width = tile.shape
+    rows, size = torch.from_numpy(np.ascontiguousarray(tile)), n * width
+    # Shuffling the channels of one channels-last pixel is torch's only SIMD transposition.
+    pixel = rows.as_strided((1, size, 1, 1), (size, 1, size, size))
+    columns = torch.channel_shuffle(pixel, n).numpy().reshape(width, n)
+    columns.sort()
     return columns.T
 
 
-def _run_network(block: Tensor, cut: int, need: int) -> Iterator[tuple[slice, list[NDArray[Any]]]]:
-    """Yield `(columns, their rows of rank cut to n - cut)`, tile by tile."""
-    steps, outputs = _program(len(block), cut, need)
-    array, width = block.numpy(), block.shape[1]
-    tile = -(-width // -(-width // TILE_COLUMNS) // 64) * 64
-    spare = block.new_empty(tile).numpy()
-    for start in range(0, width, tile):
-        columns = slice(start, start + tile)
-        rows = [*array[:, columns], spare[: width - start]]
-        for operation, left, right, out in steps:
-            operation(rows[left], rows[right], out=rows[out])
-        yield columns, [rows[i] for i in outputs]
+def _sum(rows: Any) -> Any:
+    if not isinstance(rows, list):
+        return np.einsum("ij->j", rows)
+    for row in rows[1:]:
+        rows[0] += row
+    return rows[0]
+
+
+def _as_array(tensor: Tensor, arrays: ModuleType) -> Any:
+    return tensor if arrays is torch else tensor.numpy()
 
 
 @lru_cache(maxsize=256)
-def _program(n: int, cut: int, need: int) -> tuple[list[tuple[np.ufunc, int, int, int]], list[int]]:
+def _program(n: int, cut: int, need: int) -> tuple[list[tuple[int, int, int, int]], list[int]]:
     """The min and max steps that the wanted ranks depend on, over n rows and a spare one."""
     pairs: list[tuple[int, int]] = []
     wanted = _merge_sort(list(range(n)), pairs)[cut : n - cut]
@@ -129,15 +164,15 @@ def _program(n: int, cut: int, need: int) -> tuple[list[tuple[np.ufunc, int, int
         kept.append((low, high, needs[low], needs[high]))
         needs[low] = needs[high] = _EXACT
     row_of, spare = list(range(n)), n
-    steps: list[tuple[np.ufunc, int, int, int]] = []
+    steps: list[tuple[int, int, int, int]] = []
     for low, high, needs_low, needs_high in reversed(kept):
         left, right = row_of[low], row_of[high]
         if needs_low and needs_high:
             row_of[low], spare = spare, left
         if needs_low:
-            steps.append((np.minimum, left, right, row_of[low]))
+            steps.append((_MIN, left, right, row_of[low]))
         if needs_high:
-            steps.append((np.maximum, left, right, right))
+            steps.append((_MAX, left, right, right))
     return steps, [row_of[wire] for wire in wanted]
 
 

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from fedsafe_hooks import Changes, Memory, Needs, Plugin, hookimpl
 from fedsafe_plugins.defenses.common import clip_factors, recall
-from fedsafe_plugins.kernels import squared_norms
 
 
 class CenteredClip(Plugin):
@@ -28,12 +27,8 @@ class CenteredClip(Plugin):
     def aggregate(self, changes: Changes, weights: Tensor, memory: Memory) -> Tensor:
         centre = recall(memory.run.get("centre"), changes.layout)
         for _ in range(self.steps):
-            distances = _distances(changes, centre)
+            distances = changes.distances(centre)
             pulls = weights * clip_factors(distances, self.radius or distances.quantile(0.5))
             centre = changes.weighted_sum(pulls).add(centre, alpha=1 - float(pulls.sum()))
         memory.run["centre"] = centre
         return centre
-
-
-def _distances(changes: Changes, centre: Tensor) -> Tensor:
-    return changes.total(lambda columns, block: squared_norms(block.sub_(centre[columns]))).sqrt()

@@ -2,11 +2,10 @@
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from fedsafe_hooks import Aggregate, Changes, Memory, Needs, Plugin, hookimpl
 from fedsafe_plugins.defenses.common import recall, score_shares
-from fedsafe_plugins.kernels import squared_norms
+from fedsafe_plugins.kernels import flipped_squares
 
 
 class Flair(Plugin):
@@ -37,7 +36,8 @@ class Flair(Plugin):
     def aggregate(self, changes: Changes, memory: Memory) -> Aggregate:
         n = len(changes)
         c = max(1, n // 5) if self.malicious is None else self.malicious
-        flips = _flip_scores(changes, recall(memory.run.get("signs"), changes.layout))
+        signs = recall(memory.run.get("signs"), changes.layout)
+        flips = changes.total(lambda columns, block: flipped_squares(block, signs[columns]))
         for past in memory.clients.values():
             past["reputation"] *= self.decay
         for rank, i in enumerate(flips.argsort(stable=True).tolist()):
@@ -51,11 +51,3 @@ class Flair(Plugin):
         change = changes.weighted_sum(shares)
         memory.run["signs"] = change.sign().to(torch.int8)
         return Aggregate(change, score_shares(changes.ids, shares, reputations, "reputation"))
-
-
-def _flip_scores(changes: Changes, signs: Tensor) -> Tensor:
-    def flipped_squares(columns: slice, block: Tensor) -> Tensor:
-        agreeing = (block * signs[columns]).clamp_(min=0)
-        return squared_norms(block.abs_().sub_(agreeing))
-
-    return changes.total(flipped_squares)

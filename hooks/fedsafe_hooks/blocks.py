@@ -1,21 +1,35 @@
-"""Reading many clients' changes in cache-sized blocks, with no stacked copy of them all."""
+"""Reading many clients' changes in cache-sized blocks, with no stacked copy of them all.
 
+On the CPU the costliest thing is a block moving between cores' caches. So a block is either
+narrow and stays on one core, or wide and worked on row by row, which hands each thread the same
+columns every time.
+"""
+
+import math
 import platform
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from fedsafe_hooks.layout import Layout
 
+# torch shares an operation among threads only above this many values.
+THREAD_GRAIN = 1 << 15
+MAX_NARROW = 3 << 14
+MAX_WIDE = 1 << 18
 CPU_BLOCK_VALUES = 1 << 22
-CPU_BLOCK_COLUMNS = 1 << 17
 # Kernel launches cost more than cache misses on an accelerator.
 DEVICE_BLOCK_VALUES = 1 << 25
 # From this size on, a call for each client costs less than a second copy of its values.
-LARGE_TENSOR = 1 << 14
+LARGE_TENSOR = 1 << 12
 GRAM_TILE = 64
+# From here on a Gram matrix takes longer than moving its block to other cores.
+THREADED_GRAM_ROWS = 48
 
 # torch multiplies through MKL, which leaves half of an AMD core idle. oneDNN doesn't.
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
@@ -39,11 +53,71 @@ def read_blocks(layout: Layout, rows: Sequence[Sequence[Tensor]]) -> Iterator[tu
     for segments in _plan(layout, [*rows, layout.tensors(layout.global_state)], width):
         sizes = [segment.size for segment in segments]
         block = buffer[: n * sum(sizes)].view(n, sum(sizes))
-        with torch.no_grad():
+        with torch.no_grad(), in_its_cache(block):
             for segment, part in zip(segments, block.split_with_sizes(sizes, 1), strict=True):
                 _subtract(segment, part)
         yield slice(start, start + sum(sizes)), block
         start += sum(sizes)
+
+
+def even_step(size: int, limit: int) -> int:
+    """The width that cuts `size` columns into the fewest even parts, each on a cache line."""
+    return _aligned(size / math.ceil(size / limit))
+
+
+def is_wide(block: Tensor) -> bool:
+    """Whether threads share each row of a block between them."""
+    return block.is_cpu and block.shape[1] > MAX_NARROW and torch.get_num_threads() > 1
+
+
+@contextmanager
+def in_its_cache(block: Tensor) -> Iterator[None]:
+    """Keep this thread's work on a narrow block to one core."""
+    spreads = block.is_cpu and block.numel() > THREAD_GRAIN and torch.get_num_threads() > 1
+    # Unlike `torch.set_num_threads`, this is cheap and leaves other threads alone.
+    runtimes = _openmp_runtimes() if spreads and not is_wide(block) else []
+    counts = [runtime.get_num_threads() for runtime in runtimes]
+    try:
+        for runtime in runtimes:
+            runtime.set_num_threads(1)
+        yield
+    finally:
+        for runtime, count in zip(runtimes, counts, strict=True):
+            runtime.set_num_threads(count)
+
+
+@cache
+def _openmp_runtimes() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
+
+
+def combine(factors: Tensor, block: Tensor) -> Tensor:
+    """`factors @ block`. May overwrite `block`."""
+    if not is_wide(block):
+        return factors @ block
+    (total, *rows), (first, *rest) = block.unbind(), factors.tolist()
+    total.mul_(first)
+    for row, factor in zip(rows, rest, strict=True):
+        total.add_(row, alpha=factor)
+    return total
+
+
+def dots(block: Tensor, vector: Tensor) -> Tensor:
+    """`block @ vector`."""
+    return torch.stack([row.dot(vector) for row in block]) if is_wide(block) else block @ vector
+
+
+def squared_norms(block: Tensor) -> Tensor:
+    """Per row, the sum of squares."""
+    if is_wide(block):
+        return torch.stack([row.dot(row) for row in block])
+    with in_its_cache(block):
+        return torch.linalg.vector_norm(block, dim=1).square()
+
+
+def strips(block: Tensor) -> Sequence[Tensor]:
+    """The block in runs of rows, on which an operation leaves each value in its core's cache."""
+    return block.split(max(1, THREAD_GRAIN // block.shape[1])) if block.is_cpu else [block]
 
 
 def lower_gram(block: Tensor) -> Tensor:
@@ -52,20 +126,27 @@ def lower_gram(block: Tensor) -> Tensor:
     if not (_ONEDNN and block.is_cpu and block.dtype == torch.float32 and n > 8 and width > 1024):
         return block @ block.T
     gram = block.new_zeros(n, n)
-    for i in range(0, n, GRAM_TILE):
-        gram[i:, i : i + GRAM_TILE] = torch.ops.mkldnn._linear_pointwise(
-            block[i:], block[i : i + GRAM_TILE], None, "none", [], ""
-        )
+    with in_its_cache(block) if n < THREADED_GRAM_ROWS else nullcontext():
+        for i in range(0, n, GRAM_TILE):
+            gram[i:, i : i + GRAM_TILE] = torch.ops.mkldnn._linear_pointwise(
+                block[i:], block[i : i + GRAM_TILE], None, "none", [], ""
+            )
     return gram
 
 
 def _block_width(layout: Layout, n: int) -> int:
-    if layout.device.type == "cpu":
-        fitting = min(CPU_BLOCK_COLUMNS, CPU_BLOCK_VALUES // n)
-    else:
-        fitting = DEVICE_BLOCK_VALUES // n
-    # A block stays a small part of a large round, and its rows start on cache lines.
-    return -(-min(fitting, max(layout.size // 15, 1 << 15)) // 64) * 64
+    # A block of a large model takes at most an eighth of the memory that the updates do.
+    itemsize = layout.global_state[layout.keys[0]].element_size()
+    affordable = max(MAX_NARROW, layout.size * itemsize // (8 * layout.dtype.itemsize))
+    if layout.device.type != "cpu":
+        return _aligned(min(affordable, DEVICE_BLOCK_VALUES // n))
+    if sum(size for size in layout.sizes if size > MAX_NARROW) < layout.size / 2:
+        return MAX_NARROW
+    return _aligned(min(affordable, MAX_WIDE, max(CPU_BLOCK_VALUES // n, 2 * THREAD_GRAIN)))
+
+
+def _aligned(columns: float) -> int:
+    return 64 * math.ceil(columns / 64)
 
 
 def _plan(layout: Layout, rows: Sequence[Sequence[Tensor]], width: int) -> Iterator[list[_Segment]]:
@@ -79,8 +160,9 @@ def _plan(layout: Layout, rows: Sequence[Sequence[Tensor]], width: int) -> Itera
             segments, room = [], width
         if size > width:
             flat = [tensor.ravel() for tensor in tensors]
-            for start in range(0, size, width):
-                parts = [tensor[start : start + width] for tensor in flat]
+            step = even_step(size, width)
+            for start in range(0, size, step):
+                parts = [tensor[start : start + step] for tensor in flat]
                 yield [_Segment(len(parts[0]), [], parts)]
             continue
         if size >= large:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from fedsafe_hooks.blocks import lower_gram, read_blocks
+from fedsafe_hooks.blocks import (
+    combine,
+    dots,
+    in_its_cache,
+    lower_gram,
+    read_blocks,
+    squared_norms,
+    strips,
+)
 from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.replies import ClientUpdate
 
@@ -26,6 +34,7 @@ class Changes:
         self.updates = list(updates)
         self.ids = [update.client_id for update in updates]
         self._last_sum: tuple[Tensor, Tensor] | None = None
+        self._foreseen: dict[Callable[[Tensor], Tensor], Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -35,7 +44,7 @@ class Changes:
         """[n]: the length of each change."""
         if "gram" in vars(self):
             return self.gram.diagonal().sqrt()
-        return self.total(lambda _, block: torch.linalg.vector_norm(block, dim=1).square()).sqrt()
+        return self.total(lambda _, block: squared_norms(block)).sqrt()
 
     @cached_property
     def gram(self) -> Tensor:
@@ -58,7 +67,20 @@ class Changes:
     def dot(self, vector: Tensor) -> Tensor:
         """[n]: the inner product of each change with a vector of `layout.size` values."""
         vector = vector.to(self.layout.device, self.layout.dtype)
-        return self.total(lambda columns, block: block @ vector[columns])
+        return self.total(lambda columns, block: dots(block, vector[columns]))
+
+    def distances(self, vector: Tensor) -> Tensor:
+        """[n]: the distance of each change from a vector of `layout.size` values."""
+        vector = vector.to(self.layout.device, self.layout.dtype)
+
+        def squares(columns: slice, block: Tensor) -> Tensor:
+            part = vector[columns]
+            with in_its_cache(block):
+                for rows in strips(block):
+                    rows.sub_(part)
+            return squared_norms(block)
+
+        return self.total(squares).sqrt()
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield `(columns, [n, width] block)`. A block is scratch memory, reused by the next."""
@@ -78,10 +100,25 @@ class Changes:
 
     def per_coordinate(self, rule: Callable[[Tensor], Tensor]) -> Tensor:
         """[size]: apply a rule that takes an [n, width] block to [width], and may overwrite it."""
+        if self._foreseen and rule in self._foreseen:
+            return self._foreseen.pop(rule)
         result = self.layout.empty(self.layout.size)
         for columns, block in self.blocks():
-            result[columns] = rule(block)
+            values = rule(block)
+            with in_its_cache(block):
+                result[columns] = values
         return result
+
+    def foresee(self, rule: Callable[[Tensor], Tensor]) -> None:
+        """Compute `norms` and, in the same pass, what `per_coordinate(rule)` will be asked for."""
+        squares = []
+
+        def noting_squares(block: Tensor) -> Tensor:
+            squares.append(squared_norms(block))
+            return rule(block)
+
+        self._foreseen[rule] = self.per_coordinate(noting_squares)
+        self.norms = torch.stack(squares).double().sum(dim=0).sqrt().cpu()
 
     def total(self, term: Callable[[slice, Tensor], Tensor]) -> Tensor:
         """The sum of `term(columns, block)` over all blocks, in float64 on the CPU."""
@@ -97,7 +134,7 @@ class Changes:
         if self._last_sum is None or not torch.equal(self._last_sum[0], weights):
             used = weights.nonzero().flatten().tolist() or [0]
             factors = weights[used].to(self.layout.device, self.layout.dtype)
-            self._last_sum = weights, self.select(used).per_coordinate(factors.matmul)
+            self._last_sum = weights, self.select(used).per_coordinate(partial(combine, factors))
         return self._last_sum[1]
 
     def select(self, indices: Sequence[int]) -> Changes:

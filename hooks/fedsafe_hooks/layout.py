@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fedsafe_hooks.replies import State
 
+_SLICE = 1 << 17
+
 
 class Layout:
     """The columns of a round: the global state's floating-point tensors, end to end.
@@ -58,11 +60,26 @@ class Layout:
         """Build the state `global + change`, taking tensors that have no columns from `buffers`."""
         parts = self.unflatten(change)
         state = OrderedDict()
-        for key, old in self.global_state.items():
-            new = parts[key].to(old.device) + old.detach() if key in parts else buffers[key].clone()
-            state[key] = new.to(old.device, old.dtype)
+        with torch.no_grad():
+            for key, old in self.global_state.items():
+                if key in parts:
+                    state[key] = _add(parts[key], old)
+                else:
+                    state[key] = buffers[key].to(old.device, old.dtype, copy=True)
         return state
 
     def empty(self, *shape: int) -> Tensor:
         """Allocate working memory."""
         return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+
+def _add(change: Tensor, old: Tensor) -> Tensor:
+    if change.dtype is old.dtype and change.device == old.device:
+        return change + old
+    if old.numel() <= _SLICE:
+        return (change.to(old.device) + old).to(old.dtype)
+    # In slices, or a large 16-bit tensor would be held twice more in 32 bits.
+    new = old.new_empty(old.shape)
+    for out, *parts in zip(*(x.ravel().split(_SLICE) for x in (new, change, old)), strict=True):
+        out.copy_(_add(*parts))
+    return new
