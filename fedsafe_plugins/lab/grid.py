@@ -31,7 +31,7 @@ class Grid(Options):
 
 @dataclass(frozen=True)
 class Cell:
-    """One run. `goals` are the attacks whose success it measures; `attack` is the one it suffers."""
+    """One run. It suffers `attack`, and measures the success of each of `goals`."""
 
     setting: Setting
     attack: Attack | None

@@ -22,7 +22,7 @@ def median_representations(
     holders = has_class[subsets].sum(dim=1)
     # Absent classes sort to the end, so the middle of the holders is at a known rank.
     padded = representations.masked_fill(~has_class[..., None], torch.inf)
-    ranked = sort_rows(padded[subsets.T].flatten(1)).view(-1, representations.shape[2])
+    ranked = sort_rows(padded[subsets.T].flatten(1)).reshape(-1, representations.shape[2])
     cells = torch.arange(holders.numel(), device=holders.device).view_as(holders)
     lower = ranked[cells + (holders - 1).clamp(min=0) // 2 * holders.numel()]
     upper = ranked[cells + holders // 2 * holders.numel()]
