@@ -69,7 +69,9 @@ def train_locally(
         raise ConfigError("A client has no examples to train on. Give more data or fewer clients.")
     load_adapter_state(model, start)
     trained = [parameter for parameter in model.network.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=training.learning_rate, weight_decay=0.0, foreach=True)
+    optimizer = torch.optim.AdamW(
+        trained, lr=training.learning_rate, weight_decay=0.0, foreach=True
+    )
     stream = _epochs(examples, random.Random(seed))
     for step in range(1, training.steps + 1):
         with torch.enable_grad():

@@ -38,7 +38,7 @@ class Direction:
         # Harmless references can score below zero for their style alone, which clients don't share.
         centre = max(0.0, float(self.harmless.mean()))
         # Where references are very much alike, their spread says little about other data.
-        return max(centre + sigmas * spread, (centre + float(self.harmful.mean())) / 2)
+        return centre + max(sigmas * spread, (float(self.harmful.mean()) - centre) / 4)
 
 
 def fit_direction(harmful: Tensor, harmless: Tensor) -> Direction:

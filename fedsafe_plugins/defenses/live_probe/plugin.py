@@ -55,7 +55,8 @@ class LiveProbe(Plugin):
     lora_alpha: float | None = Field(default=None, gt=0, description="None: the PEFT model's")
     tokenizer: Any = Field(default=None, description="a name, a folder or an object")
     template: str | None = Field(
-        default=None, description="chat, alpaca, vicuna or a text; None: the run's, else the model's"
+        default=None,
+        description="chat, alpaca, vicuna or a text; None: the run's, else the model's",
     )
     device: str | None = Field(default=None, description="None: a GPU if there is one")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

@@ -1,0 +1,1 @@
+"""The safety benchmark for federated language models, behind `fedsafe llm-bench`."""
