@@ -244,3 +244,7 @@ def test_a_config_file_names_the_probe_beside_it(tmp_path):
         Guard.from_config(config)
     PROBE.save(tmp_path / "probe.safetensors")
     assert weight(Guard.from_config(config), BAD) == CONDEMNED
+
+
+def test_a_flood_of_steps_counts_as_32():
+    assert weight(guard(level="step"), GOOD, [GOOD] * 3200) == round(32.95 / 33.9, 6)

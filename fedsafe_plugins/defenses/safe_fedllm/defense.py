@@ -1,5 +1,6 @@
 """The server's side of Safe-FedLLM."""
 
+import math
 import statistics
 import warnings
 from contextlib import AbstractContextManager
@@ -217,6 +218,9 @@ class SafeFedLLM(Plugin):
             mean = history["total"] / history["rounds"]
             return mean, f"its update scores {score:.2f}, and its mean factor is {mean:.2f}"
 
+        if steps is not None and self.rule == "hardened":
+            # A flood of invented steps would wash out a client's history.
+            steps = steps[:: math.ceil(len(steps) / MAX_STEPS)]
         scores = [score] if steps is None else self._probe.score_rows(steps).tolist()
         malicious = sum(value >= self.threshold for value in scores)
         if self.level == "shadow":

@@ -137,13 +137,15 @@ class LoraProbe:
         modules = [key.rpartition("lora_")[0].rstrip(".") for key in self.initial_state]
         layers = sorted({layer for key in self.keys if (layer := layer_of(key)) is not None})
         everything = self.keys == feature_keys(self.initial_state)
+        about = dict(self.about)
+        unread = about.pop("uninspected", self.uninspected(self.initial_state))
         return {
             "target_modules": sorted({module.rpartition(".")[2] for module in modules}),
             "rank": sorted({self.initial_state[key].shape[-1] for key in self.keys}),
             "layers_read": "all" if everything else layers,
             "features": len(self.weights),
-            "uninspected": self.uninspected(self.initial_state),
-            **self.about,
+            "uninspected": ["the A matrices", *unread],
+            **about,
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:

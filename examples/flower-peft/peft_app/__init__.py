@@ -1,0 +1,1 @@
+"""Federated LoRA fine-tuning in Flower, guarded by Safe-FedLLM."""
