@@ -6,17 +6,18 @@ sort. NumPy works on the tensor's own memory; on any other device all of it is t
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import iadd
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsafe_hooks.blocks import (
     THREAD_GRAIN,
-    combine,
     even_step,
     in_its_cache,
     is_wide,
@@ -39,25 +40,30 @@ def sort_rows(block: Tensor) -> Tensor:
     if not block.is_cpu:
         return block.sort(dim=0).values
     result = block.new_empty(block.shape)
-    for columns, rows, arrays in _ranked(block, 0, _EXACT):
-        out = _as_array(result[:, columns], arrays)
-        if isinstance(rows, list):
-            for rank, row in enumerate(rows):
-                out[rank] = row
-        else:
-            out[:] = rows
+    if not _suits_network(block):
+        for columns, tile in _sorted_tiles(block):
+            result.numpy()[:, columns] = tile
+        return result
+    for columns, rows, arrays in _run_network(block, 0, _EXACT):
+        for out, row in zip(_as_array(result, arrays), rows, strict=True):
+            out[columns] = row
     return result
 
 
 def middle_mean(block: Tensor, cut: int) -> Tensor:
     """Per column, the mean of what is left without the `cut` smallest and largest values."""
+    n, width = block.shape
     if not block.is_cpu:
-        return sort_rows(block)[cut : len(block) - cut].mean(dim=0)
-    result = block.new_empty(block.shape[1])
+        return sort_rows(block)[cut : n - cut].mean(dim=0)
+    result, count = block.new_empty(width), n - 2 * cut
+    if not _suits_network(block):
+        for columns, tile in _sorted_tiles(block):
+            result.numpy()[columns] = np.einsum("ij->j", tile[cut : n - cut]) / count
+        return result
     # Like torch, say nothing of infinities.
     with np.errstate(all="ignore"):
-        for columns, rows, arrays in _ranked(block, cut, _SUMMED):
-            arrays.divide(_sum(rows), len(rows), out=_as_array(result[columns], arrays))
+        for columns, rows, arrays in _run_network(block, cut, _SUMMED):
+            arrays.divide(reduce(iadd, rows), count, out=_as_array(result[columns], arrays))
     return result
 
 
@@ -79,7 +85,7 @@ def mean_around_median(block: Tensor, count: int) -> Tensor:
             torch.lt(slides, twice_median, out=slides)
             # With weights of 0 and 1 this is an exact `where`, and several times as fast.
             rows[leaving % count].lerp_(entering, slides)
-        return combine(block.new_ones(count), rows[:count]) / count
+        return reduce(Tensor.add_, rows[:count].unbind()) / count
 
 
 def repeated_median_slope(values: Tensor) -> Tensor:
@@ -106,15 +112,31 @@ def flipped_squares(block: Tensor, signs: Tensor) -> Tensor:
     return squared_norms(block)
 
 
-def _ranked(block: Tensor, cut: int, need: int) -> Iterator[tuple[slice, Any, ModuleType]]:
+def _suits_network(block: Tensor) -> bool:
+    n, width = block.shape
+    return n <= MAX_NETWORK_ROWS and width >= 100 * n
+
+
+def _sorted_tiles(block: Tensor) -> Iterator[tuple[slice, NDArray[Any]]]:
+    """Yield `(columns, those columns sorted)`, tile by tile."""
+    n, width = block.shape
+    step = max(1, SORT_TILE_VALUES // n)
+    for start in range(0, width, step):
+        columns = slice(start, start + step)
+        rows = torch.from_numpy(np.ascontiguousarray(block.numpy()[:, columns]))
+        size = rows.numel()
+        # Shuffling the channels of one channels-last pixel is torch's only SIMD transposition.
+        pixel = rows.as_strided((1, size, 1, 1), (size, 1, size, size))
+        tile = torch.channel_shuffle(pixel, n).numpy().reshape(-1, n)
+        tile.sort()
+        yield columns, tile.T
+
+
+def _run_network(
+    block: Tensor, cut: int, need: int
+) -> Iterator[tuple[slice, list[Any], ModuleType]]:
     """Yield `(columns, their rows of rank cut to n - cut, the rows' library)`, tile by tile."""
     n, width = block.shape
-    if n > MAX_NETWORK_ROWS or width < 100 * n:
-        step = max(1, SORT_TILE_VALUES // n)
-        for start in range(0, width, step):
-            columns = slice(start, start + step)
-            yield columns, _sorted_tile(block.numpy()[:, columns])[cut : n - cut], np
-        return
     steps, outputs = _program(n, cut, need)
     arrays = torch if is_wide(block) and width >= MIN_THREADED_COLUMNS else np
     step = width if arrays is torch else even_step(width, THREAD_GRAIN)
@@ -126,24 +148,6 @@ def _ranked(block: Tensor, cut: int, need: int) -> Iterator[tuple[slice, Any, Mo
         for operation, left, right, out in steps:
             operations[operation](rows[left], rows[right], out=rows[out])
         yield columns, [rows[i] for i in outputs], arrays
-
-
-def _sorted_tile(tile: Any) -> Any:
-    n, width = tile.shape
-    rows, size = torch.from_numpy(np.ascontiguousarray(tile)), n * width
-    # Shuffling the channels of one channels-last pixel is torch's only SIMD transposition.
-    pixel = rows.as_strided((1, size, 1, 1), (size, 1, size, size))
-    columns = torch.channel_shuffle(pixel, n).numpy().reshape(width, n)
-    columns.sort()
-    return columns.T
-
-
-def _sum(rows: Any) -> Any:
-    if not isinstance(rows, list):
-        return np.einsum("ij->j", rows)
-    for row in rows[1:]:
-        rows[0] += row
-    return rows[0]
 
 
 def _as_array(tensor: Tensor, arrays: ModuleType) -> Any:

@@ -21,11 +21,14 @@ class TrimmedMean(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clients=3)
+        return Needs(clients=3, per_coordinate=self._trimmed_mean)
 
     @hookimpl
     def aggregate(self, changes: Changes) -> Tensor:
-        n = len(changes)
+        return changes.per_coordinate(self._trimmed_mean)
+
+    def _trimmed_mean(self, block: Tensor) -> Tensor:
+        n = len(block)
         # Rounded first, as 0.29 * 100 falls just short of 29.
         cut = min(max(1, math.floor(round(self.trim * n, 9))), (n - 1) // 2)
-        return changes.per_coordinate(lambda block: middle_mean(block, cut))
+        return middle_mean(block, cut)

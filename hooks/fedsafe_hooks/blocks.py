@@ -10,6 +10,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,34 @@ def read_blocks(layout: Layout, rows: Sequence[Sequence[Tensor]]) -> Iterator[tu
         start += sum(sizes)
 
 
+def mean_change(layout: Layout, rows: Sequence[Sequence[Tensor]], shares: Tensor) -> Tensor:
+    """`shares @ (rows - global)` for positive shares that sum to 1, with no block in between.
+
+    A running mean of the states takes one operation a value, and is exact where they agree.
+    Largest share first, so that a huge row with a tiny share is never rounded away.
+    """
+    shares, order = shares.sort(descending=True, stable=True)
+    steps, factors = (shares / shares.cumsum(0)).tolist()[1:], shares.to(layout.dtype)
+    rows = [*(rows[i] for i in order.tolist()), layout.tensors(layout.global_state)]
+    result, start = layout.empty(layout.size), 0
+    with torch.no_grad():
+        for segment in chain.from_iterable(_plan(layout, rows, _block_width(layout, len(shares)))):
+            out = result[start : start + segment.size]
+            start += segment.size
+            if segment.small:
+                with in_its_cache(block := layout.empty(len(shares), segment.size)):
+                    _subtract(segment, block)
+                    out.copy_(factors @ block)
+                continue
+            first, *others, origin = segment.large
+            with in_its_cache(out[None]):
+                mean = out.view(origin.shape).copy_(first)
+                for tensor, step in zip(others, steps, strict=True):
+                    mean.lerp_(tensor if tensor.dtype is out.dtype else tensor.to(out.dtype), step)
+                mean.sub_(origin)
+    return result
+
+
 def even_step(size: int, limit: int) -> int:
     """The width that cuts `size` columns into the fewest even parts, each on a cache line."""
     return _aligned(size / math.ceil(size / limit))
@@ -89,17 +118,6 @@ def in_its_cache(block: Tensor) -> Iterator[None]:
 @cache
 def _openmp_runtimes() -> list[Any]:
     return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
-
-
-def combine(factors: Tensor, block: Tensor) -> Tensor:
-    """`factors @ block`. May overwrite `block`."""
-    if not is_wide(block):
-        return factors @ block
-    (total, *rows), (first, *rest) = block.unbind(), factors.tolist()
-    total.mul_(first)
-    for row, factor in zip(rows, rest, strict=True):
-        total.add_(row, alpha=factor)
-    return total
 
 
 def dots(block: Tensor, vector: Tensor) -> Tensor:

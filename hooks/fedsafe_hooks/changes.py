@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fedsafe_hooks.blocks import (
-    combine,
     dots,
     in_its_cache,
     lower_gram,
+    mean_change,
     read_blocks,
     squared_norms,
     strips,
@@ -133,8 +134,7 @@ class Changes:
         weights = weights.to("cpu", torch.float64, copy=True)
         if self._last_sum is None or not torch.equal(self._last_sum[0], weights):
             used = weights.nonzero().flatten().tolist() or [0]
-            factors = weights[used].to(self.layout.device, self.layout.dtype)
-            self._last_sum = weights, self.select(used).per_coordinate(partial(combine, factors))
+            self._last_sum = weights, self.select(used)._sum(weights[used])
         return self._last_sum[1]
 
     def select(self, indices: Sequence[int]) -> Changes:
@@ -165,6 +165,14 @@ class Changes:
                 f"{len(self)} changes are scaled or mixed by finite factors, one a row"
             )
         return _Mixed(self, matrix.to("cpu", torch.float64), self.updates)
+
+    def _sum(self, weights: Tensor) -> Tensor:
+        total = float(weights.sum())
+        # A mean of states is as precise as a state, and a larger total would magnify its rounding.
+        if self.layout.device.type == "cpu" and weights.min() > 0 and total < 2:
+            mean = mean_change(self.layout, self._rows, weights / total)
+            return mean if math.isclose(total, 1, rel_tol=1e-14) else mean.mul_(total)
+        return self.per_coordinate(weights.to(self.layout.device, self.layout.dtype).matmul)
 
     @cached_property
     def _rows(self) -> list[list[Tensor]]:

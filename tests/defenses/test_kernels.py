@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rule_references as ref
 from fedsafe_plugins import Changes, ClientUpdate, Layout, kernels
-from small_rounds import dense_changes, random_round
+from small_rounds import dense_changes, judge, random_round
 
 
 def block_with_ties(n, width):
@@ -105,3 +105,54 @@ def test_blocks_read_tensors_however_they_are_held(shape):
     start["t1"] = start["t1"].to(memory_format=torch.channels_last).requires_grad_()
     read = torch.cat([block.clone() for _, block in Changes(Layout(start), updates).blocks()], 1)
     assert torch.equal(read, dense_changes(start, updates).float())
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("shapes", [[(800_003,)], [(40_000,), (9, 500), (3,), (45_000,)]])
+def test_wide_and_narrow_blocks_agree_with_the_dense_matrix(shapes):
+    start, updates = random_round(5, shapes)
+    changes, dense = Changes(Layout(start), updates), dense_changes(start, updates).numpy()
+    vector = changes.row(0).sign()
+    assert_allclose(changes.norms, np.linalg.norm(dense, axis=1), rtol=1e-5)
+    assert_allclose(changes.dot(vector), dense @ vector.numpy(), rtol=1e-5)
+    assert_allclose(changes.distances(vector), np.linalg.norm(dense - vector.numpy(), axis=1), 1e-5)
+    flips = changes.total(lambda columns, block: kernels.flipped_squares(block, vector[columns]))
+    assert_allclose(flips, (dense**2 * (np.sign(dense) != vector.numpy())).sum(axis=1), rtol=1e-5)
+    assert np.abs(changes.per_coordinate(kernels.median).numpy() - np.median(dense, 0)).max() < 1e-5
+    nearest = changes.per_coordinate(lambda block: kernels.mean_around_median(block, 5))
+    assert np.abs(nearest.numpy() - dense.mean(axis=0)).max() < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("huge", [0, 2])
+def test_a_running_mean_keeps_a_clipped_huge_change_and_leaves_frozen_values(huge, dtype):
+    start, updates = random_round(3, [(5000,), (5000,)], dtype)
+    for update in updates:
+        update.state["t1"] = start["t1"]
+    updates[huge].state["t0"] *= 1e15
+    weights = torch.tensor([0.3, 0.4, 0.2], dtype=torch.float64)
+    weights[huge] *= 1e-15
+    change = Changes(Layout(start), updates).weighted_sum(weights)
+    assert_allclose(change, weights @ dense_changes(start, updates), atol=2e-6)
+    assert not change[5000:].any()
+
+
+@pytest.mark.parametrize("name", ["median", "trimmed-mean"])
+@pytest.mark.parametrize("bad", [None, np.nan, np.inf, -3e38])
+def test_screening_and_sorting_in_one_pass_drop_only_the_bad_client(name, bad):
+    start, updates = random_round(4, [(5000,)])
+    if bad is not None:
+        updates[1].state["t0"][7] = bad
+    outcome = judge(name, updates, start)
+    assert outcome.flagged == ([] if bad is None else ["c01"])
+    kept = [update.state["t0"] for update in updates if update.client_id not in outcome.flagged]
+    assert_allclose(outcome.state["t0"], np.median(kept, axis=0), atol=1e-6)
