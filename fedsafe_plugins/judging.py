@@ -130,9 +130,12 @@ class Judgement:
                     "aggregation, where single updates are hidden. Send plain updates to be judged."
                 )
             return changes, dropped
-        if any(plugin.needs.gram for plugin in self._plugins):
+        judges = [plugin for plugin in self._plugins if JUDGING_HOOKS & plugin.hooks.keys()]
+        if any(plugin.needs.gram for plugin in judges):
             _ = changes.gram
-        elif not any(JUDGING_HOOKS & plugin.hooks.keys() for plugin in self._plugins):
+        elif len(judges) == 1 and judges[0].needs.per_coordinate:
+            changes.foresee(judges[0].needs.per_coordinate)
+        elif not judges:
             # Nobody will ask for norms, and a bad value also shows in the mean, which is kept:
             # a clean round reads each update once.
             counts = screening.capped_counts(_claimed(changes), self._config.max_examples_ratio)

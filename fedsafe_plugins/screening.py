@@ -61,7 +61,7 @@ def screen_form(
             dropped.append(NoUpdate(id_, "rejected", f"{len(repeats) + 1} replies carry this id"))
         elif isinstance(reply, NoUpdate):
             dropped.append(NoUpdate(id_, reply.status, reply.reason))
-        elif isinstance(reply.num_examples, Real) and reply.num_examples == 0:
+        elif isinstance(reply.num_examples, (int, float, Real)) and reply.num_examples == 0:
             dropped.append(NoUpdate(id_, "idle", "trained on no examples"))
         elif problem := (
             _count_problem(reply.num_examples)
@@ -111,6 +111,8 @@ def evidence_problem(evidence: object) -> str | None:
     """Say why evidence isn't a small set of finite, named tensors."""
     if not isinstance(evidence, Mapping):
         return "its evidence is not a mapping of names to tensors"
+    if not evidence:
+        return None
     if len(evidence) > MAX_EVIDENCE_ENTRIES:
         return f"its evidence has more than {MAX_EVIDENCE_ENTRIES} entries"
     for name, value in evidence.items():
@@ -125,7 +127,7 @@ def evidence_problem(evidence: object) -> str | None:
 
 
 def _count_problem(count: object) -> str | None:
-    if isinstance(count, bool) or not isinstance(count, Real):
+    if isinstance(count, bool) or not isinstance(count, (int, float, Real)):
         return f"its example count is a {type(count).__name__}, not a number"
     # A weight so small that it rounds to nothing would hide the update from screening.
     if not 1 / MAX_EXAMPLES <= count <= MAX_EXAMPLES:

@@ -7,6 +7,8 @@ from numbers import Real
 
 from fedsafe_hooks import FLAG_BELOW, NoUpdate, PluginError, Score, Verdict
 
+_FULL_TRUST = Score(1)
+
 
 class Tally:
     """The findings of one round, by client id."""
@@ -36,14 +38,14 @@ class Tally:
                 )
             if score.reason or score.weight < FLAG_BELOW:
                 self.note(id_, f"{name}: {score.reason or f'weight {score.weight:.2f}'}")
-            earlier = self._scores[id_].get(name, Score(1))
+            earlier = self._scores[id_].get(name, _FULL_TRUST)
             self._scores[id_][name] = Score(
                 float(score.weight) * earlier.weight, score.reason, score.value, score.threshold
             )
 
     def weight(self, client_id: str) -> float:
         """The product of the weights so far."""
-        return math.prod((score.weight for score in self._scores[client_id].values()), start=1.0)
+        return math.prod([score.weight for score in self._scores[client_id].values()], start=1.0)
 
     def verdicts(self) -> dict[str, Verdict]:
         """One verdict for every reply, in order of id."""
@@ -63,5 +65,6 @@ def _is_valid(score: object) -> bool:
         return False
     numbers = [score.weight, *(x for x in (score.value, score.threshold) if x is not None)]
     return (
-        all(isinstance(x, Real) and not math.isnan(x) for x in numbers) and 0 <= score.weight <= 1
+        all(isinstance(x, (float, int, Real)) and not math.isnan(x) for x in numbers)
+        and 0 <= score.weight <= 1
     )

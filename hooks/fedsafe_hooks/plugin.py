@@ -1,10 +1,12 @@
 """The base class of plugins: validated options and declared needs."""
 
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from torch import Tensor
 
 from fedsafe_hooks.errors import ConfigError, unknown_name
 
@@ -56,6 +58,9 @@ class Needs:
     """The mean must ignore example counts, and weigh by trust alone."""
     gram: bool = False
     """It reads `changes.gram`. Only a hint: screening then computes it in the same pass."""
+    per_coordinate: Callable[[Tensor], Tensor] | None = None
+    """What it hands to `changes.per_coordinate`. Only a hint: screening may run it in the same
+    pass, so it must be pure, and not raise on a block of few rows or with NaN in it."""
 
 
 class Plugin(Options):
