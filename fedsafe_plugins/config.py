@@ -12,7 +12,7 @@ import yaml
 from pydantic import Field
 
 from fedsafe_hooks import ConfigError, Options, Plugin
-from fedsafe_plugins.discovery import installed_names, load_plugin, name_of
+from fedsafe_plugins.discovery import load_plugin, name_of
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -28,7 +28,7 @@ MAX_CONFIG_BYTES = 1 << 20
 class Config(Options):
     """Validated settings. `defenses` holds the built plugins by name, in the order listed."""
 
-    defenses: dict[str, Plugin] | None = None
+    defenses: dict[str, Plugin]
     mode: Literal["enforce", "monitor"] = "enforce"
     output_dir: Path | None = None
     resume: bool = False
@@ -44,19 +44,13 @@ def read_config(source: ConfigSource) -> Config:
             return _build_config(parse_file(path), path.absolute().parent)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from error
-    return _build_config(source, Path.cwd())
+    return _build_config({} if source is None else source, Path.cwd())
 
 
 def _build_config(source: object, folder: Path) -> Config:
     settings = _by_option_name(source if isinstance(source, Mapping) else {"defenses": source})
-    if settings.get("defenses") is not None:
-        settings["defenses"] = _build_plugins(settings["defenses"], folder)
+    settings["defenses"] = _build_plugins(settings.get("defenses", "auto"), folder)
     config = _build(Config, settings, folder)
-    if config.defenses is None:
-        raise ConfigError(
-            f"Name a defense under 'defenses': one or more of {', '.join(installed_names())}, "
-            "or [] for screening alone."
-        )
     if config.resume:
         raise ConfigError("'resume: true' is not supported. Use Guard.save and Guard.load.")
     return config

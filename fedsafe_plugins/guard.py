@@ -61,14 +61,14 @@ class Guard:
     def from_config(cls, config: ConfigSource | Guard = None) -> Guard:
         """Build a guard from a name, "a,b", a list, a mapping, or a YAML, TOML or JSON path.
 
-        A list may hold `Plugin` instances. A `Guard` is returned as it is.
+        None means `auto`. A list may hold `Plugin` instances. A `Guard` is returned as it is.
         """
         return config if isinstance(config, Guard) else cls(read_config(config))
 
     @property
     def defenses(self) -> dict[str, Plugin]:
         """The listed plugins by name, in order."""
-        return dict(self.config.defenses or {})
+        return dict(self.config.defenses)
 
     @property
     def enforcing(self) -> bool:

@@ -16,7 +16,7 @@ CLIENTS, ATTACKERS, ROUNDS = 12, 3, 12
 
 
 @click.command()
-@click.option("--defense", default="fedrace", show_default=True, help="The defense to show.")
+@click.option("--defense", default="auto", show_default=True, help="The defense to show.")
 def command(defense: str) -> None:
     """Watch a Flower federation get poisoned, and then survive the same attack."""
     if not (find_spec("flwr") and find_spec("ray")):

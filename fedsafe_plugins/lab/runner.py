@@ -30,6 +30,9 @@ def run_cells(
     """Results by cell key. Cells already saved under `output` are not run again."""
     paths = {cell.key: output / "cells" / f"{cell.key}.safetensors" for cell in cells}
     waiting = [cell for cell in cells if not paths[cell.key].exists()]
+    # Cells of one task and seed share training, if they run close together.
+    settings = list(dict.fromkeys(cell.setting for cell in cells))
+    waiting.sort(key=lambda cell: (settings.index(cell.setting), cell.seed))
     saved, cache = len(cells) - len(waiting), output / "cache"
     on_progress(saved)
     # Encode here first, or every worker would do it at once.

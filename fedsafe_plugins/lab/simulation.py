@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+import joblib
 import torch
 from torch import Tensor
 
@@ -16,6 +18,9 @@ from fedsafe_plugins.lab.tasks import Examples
 
 # Evidence and validation read the data in batches of this size.
 READING_BATCH = 1024
+REMEMBERED_VALUES = 300_000_000
+
+_TRAINED: dict[object, State] = {}
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Clients:
 
     def honest(self, client: int) -> Reply:
         """A client's reply when it behaves."""
-        return Reply(self._train(client, self.federation.examples(client)), True, False)
+        return Reply(self._train(client, None), True, False)
 
     def attacking(self, attackers: list[int], attack: Attack) -> list[Reply]:
         """The replies of the round's attackers, who collude."""
@@ -77,16 +82,18 @@ class Clients:
             attack.poison(examples, federation.task, client, generator)
             for client, examples in zip(attackers, clean, strict=True)
         ]
-        trained = [self._train(*pair) for pair in zip(attackers, data, strict=True)]
+        corrupt = [
+            None if all(map(torch.equal, a, b)) else a for a, b in zip(data, clean, strict=True)
+        ]
+        trained = [self._train(*pair) for pair in zip(attackers, corrupt, strict=True)]
         changes = torch.stack([layout.flatten(update.state) for update in trained]) - start
         crafted = attack.craft(changes, federation.setting.per_round) * attack.boost
         replies = []
         for i, (client, update) in enumerate(zip(attackers, trained, strict=True)):
             change = crafted[i] + attack.noise * crafted[i].norm() * _direction(layout, generator)
             state, evidence = layout.apply(change, update.state), update.evidence
-            clean_data = all(map(torch.equal, data[i], clean[i]))
             if attack.below_head or attack.honest_evidence:
-                behaved = update if clean_data else self._train(client, clean[i])
+                behaved = self._train(client, None)
                 evidence = behaved.evidence
                 if attack.below_head:
                     head = find_head(self.state, None)
@@ -96,14 +103,35 @@ class Clients:
             # No attacker sends a negative variance: the model would give NaN and the attack away.
             state.update({key: update.state[key] for key in state if ".running_" in key})
             sent = ClientUpdate(update.client_id, state, len(clean[i][1]) * attack.claim, evidence)
-            replies.append(Reply(sent, False, not (clean_data and torch.equal(change, changes[i]))))
+            replies.append(
+                Reply(sent, False, bool(corrupt[i]) or not torch.equal(change, changes[i]))
+            )
         return replies
 
-    def _train(self, client: int, examples: Examples) -> ClientUpdate:
+    def _train(self, client: int, corrupt: Examples | None) -> ClientUpdate:
+        examples = corrupt or self.federation.examples(client)
         training = _training(self.federation, self.state, examples)
+        # Runs that exclude the same clients pass through the same states, and share this work.
+        key = (self._fingerprint, client, corrupt and joblib.hash([t.numpy() for t in corrupt]))
         with record_evidence(self.instructions, training) as evidence:
-            state = self.federation.train(self.state, examples, self.round, client)
+            state = _TRAINED.pop(key, None) or self.federation.train(
+                self.state, examples, self.round, client
+            )
+        _TRAINED[key] = state
+        while len(_TRAINED) * sum(tensor.numel() for tensor in state.values()) > REMEMBERED_VALUES:
+            del _TRAINED[next(iter(_TRAINED))]
         return ClientUpdate(str(client), state, len(examples[1]), evidence)
+
+    @cached_property
+    def _fingerprint(self) -> object:
+        state = joblib.hash([tensor.numpy() for tensor in self.state.values()])
+        return (
+            self.federation.task,
+            self.federation.setting,
+            self.federation.seed,
+            self.round,
+            state,
+        )
 
 
 def _training(federation: Federation, state: State, examples: Examples) -> Training:

@@ -52,8 +52,7 @@ def test_every_form_in_code_reads_alike(config):
         ([TrimmedMean], "instance"),
         ("median,median", "twice"),
         ("", "Unknown defense"),
-        (None, "Name a defense"),
-        ({"defenses": None}, "Name a defense"),
+        ({"defenses": None}, "None is not a defense"),
         ("missing.yaml", "missing.yaml: Can't read"),
     ],
 )
@@ -82,3 +81,8 @@ def test_a_wrong_file_names_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         Guard.from_config(tmp_path / name)
+
+
+@pytest.mark.parametrize("config", [None, {}, {"mode": "monitor"}])
+def test_naming_no_defense_means_auto(config):
+    assert list(Guard.from_config(config).defenses) == ["auto"]

@@ -12,6 +12,7 @@ from fedsafe_plugins.defenses.fedrace import detection
 from fedsafe_plugins.defenses.fedrace.head import find_head
 
 REPRESENTATIONS, COUNTS = "fedrace.representations", "fedrace.counts"
+PAPER = [{"name": "fedrace", "rule": "paper"}]
 
 
 def plain_loop(weights, biases, representations, has_class, subset):
@@ -68,9 +69,7 @@ def federation(n=8, attackers=2):
 
 def test_attackers_are_excluded_and_the_rest_weigh_equally():
     global_state, updates = federation()
-    outcome = Guard.from_config([{"name": "fedrace", "rule": "paper"}]).run_round(
-        global_state, updates
-    )
+    outcome = Guard.from_config(PAPER).run_round(global_state, updates)
     assert outcome.flagged == ["0", "1"]
     assert "4 of 4 votes" in outcome.verdicts["0"].reasons[0]
     mean = torch.stack([update.state["weight"] for update in updates[2:]]).mean(dim=0)
@@ -82,13 +81,13 @@ def test_equal_residuals_accuse_nobody(scale):
     global_state, updates = federation()
     state = {**global_state, "weight": scale * torch.eye(3, 4)}
     updates = [replace(update, state=state) for update in updates]
-    assert not Guard.from_config("fedrace").run_round(global_state, updates).flagged
+    assert not Guard.from_config(PAPER).run_round(global_state, updates).flagged
 
 
 def test_withholding_evidence_gains_nothing():
     global_state, updates = federation()
     updates[:3] = [replace(update, evidence={}) for update in updates[:3]]
-    assert Guard.from_config("fedrace").run_round(global_state, updates).flagged == ["0", "1"]
+    assert Guard.from_config(PAPER).run_round(global_state, updates).flagged == ["0", "1"]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_withholding_evidence_gains_nothing():
 def test_malformed_evidence_costs_only_its_sender(evidence):
     global_state, updates = federation()
     updates[7] = replace(updates[7], evidence=evidence)
-    outcome = Guard.from_config("fedrace").run_round(global_state, updates)
+    outcome = Guard.from_config(PAPER).run_round(global_state, updates)
     assert outcome.flagged == ["0", "1", "7"]
     assert outcome.verdicts["7"].status == "rejected"
 
@@ -111,16 +110,16 @@ def test_malformed_evidence_costs_only_its_sender(evidence):
 def test_a_huge_head_is_flagged_without_overflow():
     global_state, updates = federation()
     updates[0].state["weight"].mul_(1e6)
-    assert "0" in Guard.from_config("fedrace").run_round(global_state, updates).flagged
+    assert "0" in Guard.from_config(PAPER).run_round(global_state, updates).flagged
 
 
 def test_no_evidence_at_all_is_a_wrong_set_up():
     global_state, updates = federation()
     bare = [replace(update, evidence={}) for update in updates]
     with pytest.raises(ConfigError, match="no client sent it"):
-        Guard.from_config("fedrace").run_round(global_state, bare)
+        Guard.from_config(PAPER).run_round(global_state, bare)
     with pytest.raises(ConfigError, match="evidence"):
-        Guard.from_config("fedrace").attach(Host(carries_evidence=False))
+        Guard.from_config(PAPER).attach(Host(carries_evidence=False))
 
 
 def layers(**sizes):
@@ -156,4 +155,4 @@ def test_an_ambiguous_or_missing_head_is_refused():
     with pytest.raises(ConfigError, match="called 'size'"):
         find_head(two_heads, "size")
     with pytest.raises(ConfigError, match="fedrace: the model has no linear layer"):
-        Guard.from_config("fedrace").instructions({"q.lora_B.weight": torch.zeros(4, 2)})
+        Guard.from_config(PAPER).instructions({"q.lora_B.weight": torch.zeros(4, 2)})

@@ -1,11 +1,12 @@
 """Finding a classifier's last linear layer from its state alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedsafe_hooks import Changes, ConfigError, State
+from fedsafe_hooks import ConfigError, Layout, State
 
 _USUAL_NAMES = {"head", "classifier", "fc", "score", "output", "out", "task"}
 
@@ -30,13 +31,12 @@ class Head:
         """One logit stands for two classes."""
         return max(self.outputs, 2)
 
-    def of_clients(self, changes: Changes) -> tuple[Tensor, Tensor]:
-        """Each client's trained weights [n, classes, features] and biases [n, classes]."""
-        layout = changes.layout
+    def read(self, states: Sequence[State], layout: Layout) -> tuple[Tensor, Tensor]:
+        """Each state's weights [n, classes, features] and biases [n, classes]."""
 
         def trained(key: str) -> Tensor:
-            tensors = [update.state[key].detach().to(layout.device) for update in changes.updates]
-            return torch.stack(tensors).to(layout.dtype)
+            tensors = [state[key].detach().to(layout.device, layout.dtype) for state in states]
+            return torch.stack(tensors)
 
         weights = trained(self.weight).mT if self.transposed else trained(self.weight)
         biases = trained(self.bias) if self.bias else torch.zeros_like(weights[..., 0])

@@ -6,12 +6,12 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from fedsafe_hooks import (
     Changes,
     ConfigError,
     Evidence,
+    Memory,
     Needs,
     Plugin,
     Round,
@@ -21,35 +21,36 @@ from fedsafe_hooks import (
     Values,
     hookimpl,
 )
-from fedsafe_plugins.defenses.fedrace import detection
-from fedsafe_plugins.defenses.fedrace.head import find_head
+from fedsafe_plugins.defenses.fedrace import detection, hardened
+from fedsafe_plugins.defenses.fedrace.head import Head, find_head
 from fedsafe_plugins.defenses.fedrace.representations import (
-    COUNTS,
     REPRESENTATIONS,
     class_representations,
+    evidence_problem,
+    stack_evidence,
 )
-
-# One client can be a subset's only holder of a class. Its claim must not overflow all logits.
-MAX_REPRESENTATION = 1e9
 
 logger = logging.getLogger("fedsafe")
 
 
 class FedRace(Plugin):
-    """Flag clients whose last layer misreads the round's median class representations.
+    """Flag clients whose last layer doesn't fit the round's median class representations.
 
-    A client's residual is the sum over classes of D log D, where D = -2 log p(class). In each of
-    ceil(n / 2) random subsets' views, the residuals are cut in two where Theorem 1 bounds the
-    error best; a client above the cut in most views is excluded. The rest weigh equally.
+    `rule: paper` sums D log D over classes, where D = -2 log p(class). In each of ceil(n / 2)
+    random subsets' views it cuts these residuals in two where Theorem 1 bounds the error best,
+    and excludes a client that is above the cut in most. The rest weigh equally. It needs 3
+    replies and evidence, and accuses somebody even in a clean round.
 
-    Needs a classifier, 3 replies with an honest majority, and class representations from
-    clients. The cut always falls somewhere, so it also accuses honest clients in a clean round.
+    `rule: hardened` keeps that deviance, adds signals for what it is blind to, and flags only
+    what stands out from honest clients. It works without evidence too, and uses example counts.
 
     Paper: FedRACE, When Large Models Meet Generalized Linear Models: Hierarchy Statistical
     Network for Secure Federated Learning.
     """
 
-    rule: Literal["paper"] = Field(default="paper", description="the detection as published")
+    rule: Literal["hardened", "paper"] = Field(
+        default="hardened", description="paper: the detection exactly as published"
+    )
     head: str | None = Field(
         default=None,
         coerce_numbers_to_str=True,
@@ -58,6 +59,8 @@ class FedRace(Plugin):
 
     @property
     def needs(self) -> Needs:
+        if self.rule == "hardened":
+            return Needs()
         return Needs(clients=3, evidence=(REPRESENTATIONS,), equal_counts=True)
 
     @hookimpl
@@ -80,50 +83,34 @@ class FedRace(Plugin):
 
     @hookimpl
     def check_evidence(self, round: Round, evidence: Evidence) -> str | None:
-        if REPRESENTATIONS not in evidence and COUNTS not in evidence:
-            return None
-        head = find_head(round.global_state, self.head)
-        for name, shape in (
-            (REPRESENTATIONS, (head.classes, head.features)),
-            (COUNTS, (head.classes,)),
-        ):
-            if name not in evidence or evidence[name].shape != shape:
-                return f"{name} must have shape {shape}, to fit the `head` {head.name!r}"
-        if evidence[REPRESENTATIONS].float().abs().max() > MAX_REPRESENTATION:
-            return f"{REPRESENTATIONS} holds a value beyond {MAX_REPRESENTATION:.0e}"
-        if evidence[COUNTS].float().min() < 0:
-            return f"{COUNTS} holds a negative count"
-        return None
+        return evidence_problem(evidence, find_head(round.global_state, self.head))
 
     @hookimpl
-    def score_clients(self, round: Round, changes: Changes) -> Scores:
+    def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
         head = find_head(round.global_state, self.head)
-        representations, has_class = _stack_evidence(changes)
-        # Subsets are of the clients that have something to show; every client is judged.
-        subsets = detection.draw_subsets(len(representations), round.generator)
-        medians, known = detection.median_representations(representations, has_class, subsets)
-        residuals = detection.client_residuals(*head.of_clients(changes), medians, known)
-        cuts = detection.theorem_one_cut(residuals)
-        votes = (residuals > cuts).sum(dim=0).tolist()  # Eq. 16
-        views, cut = len(subsets), cuts.mean().item()
-        scores = {}
-        for id_, against, residual in zip(
-            changes.ids, votes, residuals.mean(dim=0).tolist(), strict=True
-        ):
-            flagged = against > views / 2
-            reason = (
-                f"its last layer misreads the round's classes: residual {residual:.4g} "
-                f"against a cut at {cut:.4g}, in {against} of {views} votes"
-            )
-            scores[id_] = Score(float(not flagged), reason if flagged else "", against, views / 2)
-        return scores
+        if self.rule == "hardened":
+            return hardened.score(changes, head, memory)
+        return _vote(changes, head, round.generator)
 
 
-def _stack_evidence(changes: Changes) -> tuple[Tensor, Tensor]:
-    layout = changes.layout
-    sent = [update.evidence for update in changes.updates if REPRESENTATIONS in update.evidence]
-    representations, counts = (
-        torch.stack([evidence[name].detach().to(layout.device, layout.dtype) for evidence in sent])
-        for name in (REPRESENTATIONS, COUNTS)
+def _vote(changes: Changes, head: Head, generator: torch.Generator) -> Scores:
+    evidence = stack_evidence(changes)
+    assert evidence, "the guard checks Needs.evidence"
+    # Subsets are of the clients that have something to show; every client is judged.
+    subsets = detection.draw_subsets(len(evidence[0]), generator)
+    heads = head.read([update.state for update in changes.updates], changes.layout)
+    residuals = detection.client_residuals(
+        *heads, *detection.median_representations(*evidence, subsets)
     )
-    return representations, counts > 0
+    cuts = detection.theorem_one_cut(residuals)
+    votes = (residuals > cuts).sum(dim=0).tolist()  # Eq. 16
+    views, cut, means = len(subsets), cuts.mean().item(), residuals.mean(dim=0).tolist()
+    scores = {}
+    for id_, against, residual in zip(changes.ids, votes, means, strict=True):
+        flagged = against > views / 2
+        reason = (
+            f"its last layer misreads the round's classes: residual {residual:.4g} "
+            f"against a cut at {cut:.4g}, in {against} of {views} votes"
+        )
+        scores[id_] = Score(float(not flagged), reason if flagged else "", against, views / 2)
+    return scores

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsafe_hooks import FedSafeError
+from fedsafe_hooks import Changes, Evidence, FedSafeError
 from fedsafe_plugins.batches import labelled, run
+from fedsafe_plugins.defenses.fedrace.head import Head
 
 REPRESENTATIONS = "fedrace.representations"
 COUNTS = "fedrace.counts"
+# One client can be a class's only holder. Its claim must not overflow everybody's logits.
+MAX_REPRESENTATION = 1e9
 
 
 def class_representations(model: nn.Module, batches: Iterable[Any]) -> dict[str, Tensor]:
@@ -50,6 +53,34 @@ def as_evidence(sums: Tensor) -> dict[str, Tensor]:
         REPRESENTATIONS: sums[:, :-1].cpu() / counts.clamp(min=1)[:, None],
         COUNTS: counts.long(),
     }
+
+
+def evidence_problem(evidence: Evidence, head: Head) -> str | None:
+    """On the server: say why a client's representations, if it sent any, don't fit the head."""
+    if REPRESENTATIONS not in evidence and COUNTS not in evidence:
+        return None
+    shapes = {REPRESENTATIONS: (head.classes, head.features), COUNTS: (head.classes,)}
+    for name, shape in shapes.items():
+        if name not in evidence or evidence[name].shape != shape:
+            return f"{name} must have shape {shape}, to fit the `head` {head.name!r}"
+    if evidence[REPRESENTATIONS].float().abs().max() > MAX_REPRESENTATION:
+        return f"{REPRESENTATIONS} holds a value beyond {MAX_REPRESENTATION:.0e}"
+    if evidence[COUNTS].float().min() < 0:
+        return f"{COUNTS} holds a negative count"
+    return None
+
+
+def stack_evidence(changes: Changes) -> tuple[Tensor, Tensor] | None:
+    """Of the clients that sent any: representations [m, C, d], and which classes they have."""
+    layout = changes.layout
+    sent = [update.evidence for update in changes.updates if REPRESENTATIONS in update.evidence]
+    if not sent:
+        return None
+    representations, counts = (
+        torch.stack([evidence[name].detach().to(layout.device, layout.dtype) for evidence in sent])
+        for name in (REPRESENTATIONS, COUNTS)
+    )
+    return representations, counts > 0
 
 
 @contextmanager

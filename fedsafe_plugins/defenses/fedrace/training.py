@@ -95,7 +95,9 @@ def _minimise(
     learning_rate: float,
     generator: torch.Generator | None,
 ) -> None:
-    optimizer = torch.optim.AdamW(net.parameters(), lr=learning_rate)
+    optimizer = torch.optim.AdamW(
+        net.parameters(), lr=learning_rate, fused=torch.__version__ >= "2.4"
+    )
     for _ in range(epochs):
         for batch in torch.randperm(len(labels), generator=generator).split(batch_size):
             loss(net(inputs[batch]), labels[batch]).backward()

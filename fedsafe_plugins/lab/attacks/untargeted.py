@@ -51,7 +51,7 @@ class MinMax(Attack):
     Shejwalkar and Houmansadr, Manipulating the Byzantine, NDSS 2021.
     """
 
-    direction: Literal["sign", "mean", "std"] = "sign"
+    direction: Literal["mean", "sign", "std"] = "mean"
 
     def craft(self, changes: Tensor, per_round: int) -> Tensor:
         if len(changes) == 1:

@@ -1,0 +1,87 @@
+"""The defense for whoever names none."""
+
+import logging
+from contextlib import suppress
+
+from pydantic import Field
+
+from fedsafe_hooks import (
+    Changes,
+    ConfigError,
+    Evidence,
+    Memory,
+    Plugin,
+    Round,
+    Scores,
+    State,
+    hookimpl,
+)
+from fedsafe_plugins.defenses.fedrace import hardened
+from fedsafe_plugins.defenses.fedrace.head import Head, find_head
+from fedsafe_plugins.defenses.fedrace.representations import evidence_problem
+
+# A wider last layer is a vocabulary, and comparing all its pairs of rows would take too long.
+MAX_CLASSES = 2048
+ENOUGH_TO_VOTE = 4
+
+logger = logging.getLogger("fedsafe")
+
+
+class Auto(Plugin):
+    """FedRACE's hardened rule, with as many of its signals as the model allows.
+
+    Any model is judged by the size and direction of each layer's change; a classifier also by
+    what its last layer is pulled toward. Needs nothing from clients and no count of attackers,
+    and uses class representations if they are sent. The mean uses example counts.
+
+    Paper: none; the deviance is FedRACE's.
+    """
+
+    head: str | None = Field(
+        default=None,
+        coerce_numbers_to_str=True,
+        description="a classifier's last layer, as a key prefix; None: found from the state",
+    )
+
+    @hookimpl
+    def start_run(self, round: Round) -> None:
+        if head := self._find_head(round.global_state):
+            chose = f"a classifier of {head.classes} classes ending in {head.name!r}"
+            blind = "poison that is small and looks like a rare class"
+        elif _is_lora(round.global_state):
+            chose = "a LoRA adapter"
+            blind = "ordinary fine-tuning on harmful data: add `live-probe` for that"
+        else:
+            chose = "a model with no clear last layer (set `head` if it is a classifier)"
+            blind = "flipped labels and backdoors in updates of the usual size"
+        logger.info("fedsafe: auto guards %s. It can't catch %s.", chose, blind)
+
+    @hookimpl
+    def check_evidence(self, round: Round, evidence: Evidence) -> str | None:
+        head = self._find_head(round.global_state)
+        return evidence_problem(evidence, head) if head else None
+
+    @hookimpl
+    def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
+        if len(changes) < ENOUGH_TO_VOTE and not memory.run.get("warned"):
+            memory.run["warned"] = True
+            logger.warning(
+                "fedsafe: %d replies are too few for a majority, so auto leans on earlier rounds "
+                "and may miss a client that was bad from the start. Sample more a round: "
+                "fraction_train in Flower, client_num_per_round in FedML, --sample_clients in "
+                "OpenFedLLM.",
+                len(changes),
+            )
+        return hardened.score(changes, self._find_head(round.global_state), memory)
+
+    def _find_head(self, state: State) -> Head | None:
+        if self.head is not None:
+            return find_head(state, self.head)
+        with suppress(ConfigError):
+            head = find_head(state, None)
+            return head if head.classes <= MAX_CLASSES else None
+        return None
+
+
+def _is_lora(state: State) -> bool:
+    return any("lora_" in key for key in state)

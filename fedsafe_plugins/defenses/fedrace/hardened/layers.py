@@ -1,0 +1,171 @@
+"""Signals for any model: the size and direction of each layer's change."""
+
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from fedsafe_hooks import Changes, Layout, Memory
+from fedsafe_plugins.defenses.fedrace.hardened.suspicion import Signal
+from fedsafe_plugins.defenses.fedrace.head import Head
+
+MOST_GROUPS = 8
+SKETCH_VALUES = 1024
+SAME = 0.999
+# A layer's change below this share of a usual client's whole change can do no harm.
+NEGLIGIBLE = 0.05
+
+
+class LayerSignals:
+    """Reads the round once, a group of layers at a time. Tensors here are [groups, n, ...]."""
+
+    def __init__(self, changes: Changes, head: Head | None) -> None:
+        self._changes = changes
+        groups = group_layers(changes.layout, head)
+        self._names = list(groups)
+        # Odd, so that it doesn't keep hitting the same column of a matrix.
+        stride = changes.layout.size // SKETCH_VALUES | 1
+        grams, radials, sketches = zip(
+            *(_read(changes.only(keys), stride) for keys in groups.values()), strict=True
+        )
+        gram, radial = torch.stack(grams), torch.stack(radials)
+        self._sketches = torch.cat(sketches, dim=1)
+        self._norms = gram.diagonal(dim1=1, dim2=2).sqrt()
+        self._negligible = NEGLIGIBLE * self._norms.norm(dim=0).median()
+        # Weight decay moves every client along the weights, which says nothing about its data.
+        self._only_decays = radial.abs() > 0.98 * self._norms
+        gram = gram - radial[:, :, None] * radial[:, None, :]
+        lengths = gram.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
+        # A change too small to matter has no direction: NaN.
+        usual = self._norms.median(dim=1, keepdim=True).values.maximum(self._norms)
+        self._directed = lengths > (0.2 * usual).clamp(min=0.1 * self._negligible)
+        lengths = lengths.where(self._directed, torch.inf)
+        self._cosines = gram / lengths[:, :, None] / lengths[:, None, :]
+        self._growth = radial / self._norms
+
+    @property
+    def copies(self) -> Tensor:
+        """[n]: whose change repeats an earlier client's in some layer."""
+        return (self._cosines > SAME).tril(-1).any(dim=2).any(dim=0)
+
+    def signals(self, trusted: Tensor, memory: Memory) -> list[Signal]:
+        """Size, opposition, growth, likeness and turnabout."""
+        return [
+            self._size(trusted),
+            self._opposition(trusted),
+            Signal(
+                self._if_directed(self._growth),
+                least_spread=0.012,
+                relative_spread=0.25,
+                two_sided=True,
+                describe=lambda i, g: f"rescales the weights of {self._names[g]} unlike the others",
+            ),
+            self._likeness(),
+            self._turnabout(memory),
+        ]
+
+    def remember(self, passed: Tensor, memory: Memory) -> None:
+        """Keep a few values of each accepted change, to compare its client's next one with."""
+        for i in passed.nonzero().flatten().tolist():
+            memory.clients[self._changes.ids[i]]["sketch"] = self._sketches[i].clone()
+
+    def _size(self, trusted: Tensor) -> Signal:
+        # More examples mean more steps, but a count is a claim: it excuses a factor of 3 at most.
+        counts = torch.tensor([update.num_examples for update in self._changes.updates]).double()
+        excused = (counts / counts.median()).sqrt().clamp(1, 3)
+        norms = self._norms + self._negligible
+        times = norms / norms[:, trusted].median(dim=1, keepdim=True).values
+        return Signal(
+            (norms / excused).log().where((norms > 0) & ~self._only_decays, torch.nan).T,
+            least_spread=0.1,
+            most_spread=0.6,
+            describe=lambda i, g: (
+                f"changes {self._names[g]} {times[g, i]:.1f} times as much as most"
+            ),
+        )
+
+    def _opposition(self, trusted: Tensor) -> Signal:
+        """The cosine with the sum of the other trusted clients' directions."""
+        peers = (trusted & ~torch.eye(len(trusted), dtype=torch.bool)).double()
+        cosine = (self._cosines * peers).sum(dim=2) / ((peers @ self._cosines) * peers).sum(
+            dim=2
+        ).sqrt()
+        return Signal(
+            self._if_directed(-cosine),
+            least_spread=0.02,
+            relative_spread=0.3,
+            describe=lambda i, g: (
+                f"moves {self._names[g]} against the others (cosine {cosine[g, i]:.2f})"
+            ),
+        )
+
+    def _likeness(self) -> Signal:
+        ids = self._changes.ids
+        cosine, nearest = (self._cosines - 2 * torch.eye(len(ids))).max(dim=2)
+        # With two replies each is the other's nearest, which says nothing about either.
+        fisher = cosine.clamp(-SAME, 1 - 1e-6).atanh() if len(ids) > 2 else cosine * torch.nan
+        return Signal(
+            self._if_directed(fisher),
+            least_spread=0.015,
+            relative_spread=0.2,
+            describe=lambda i, g: (
+                f"changes {self._names[g]} like client {ids[int(nearest[g, i])]!r} "
+                f"(cosine {cosine[g, i]:.2f})"
+            ),
+        )
+
+    def _turnabout(self, memory: Memory) -> Signal:
+        unseen = torch.full_like(self._sketches[0], torch.nan)
+        last = [memory.clients[id_].get("sketch", unseen) for id_ in self._changes.ids]
+        before = torch.stack(
+            [sketch if sketch.shape == unseen.shape else unseen for sketch in last]
+        )
+        cosine = (
+            (self._sketches * before).sum(dim=1) / self._sketches.norm(dim=1) / before.norm(dim=1)
+        )
+        return Signal(
+            -cosine[:, None],
+            least_spread=0.15,
+            describe=lambda i, _: f"turns against its own last update (cosine {cosine[i]:.2f})",
+        )
+
+    def _if_directed(self, values: Tensor) -> Tensor:
+        return values.where(self._directed, torch.nan).T
+
+
+def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:
+    """In one pass: the Gram matrix, each change's part along the weights, and a few values."""
+    weights = torch.nn.functional.normalize(
+        changes.layout.flatten(changes.layout.global_state), dim=0
+    )
+    samples = []
+
+    def products(columns: slice, block: Tensor) -> Tensor:
+        samples.append(block[:, -columns.start % stride :: stride].clone())
+        return torch.cat([block @ block.T, (block @ weights[columns])[:, None]], dim=1)
+
+    total = changes.total(products)
+    return total[:, :-1], total[:, -1], torch.cat(samples, dim=1).float().cpu()
+
+
+def group_layers(layout: Layout, head: Head | None) -> dict[str, list[str]]:
+    """Keys by a name for the group: runs of layers, running statistics, and the last layer."""
+    last = [key for key in (head.weight, head.bias) if key] if head else []
+    statistics, layers = [], list[list[str]]()
+    for key, size in zip(layout.keys, layout.sizes, strict=True):
+        if key.endswith(("running_mean", "running_var")):
+            statistics.append(key)
+        elif size and key not in last:
+            # A vector is too small to have a direction of its own, so it joins the matrix before.
+            if not layers or layout.global_state[key].dim() > 1:
+                layers.append([])
+            layers[-1].append(key)
+    groups = {}
+    for _, run in groupby(enumerate(layers), lambda pair: pair[0] * MOST_GROUPS // len(layers)):
+        members = [layer for _, layer in run]
+        ends = [
+            f"layer {layer[0].removesuffix('.weight')!r}" for layer in (members[0], members[-1])
+        ]
+        groups[" to ".join(dict.fromkeys(ends))] = [key for layer in members for key in layer]
+    extra = {"the running statistics": statistics, "the last layer": last}
+    return groups | {name: members for name, members in extra.items() if members}

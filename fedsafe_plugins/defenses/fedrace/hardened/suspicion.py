@@ -1,0 +1,117 @@
+"""From signals to weights: distance from the honest, summed over signals and over rounds."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsafe_hooks import FLAG_BELOW, ConfigError, Memory, Score, Scores
+
+# Suspicion is counted in standard deviations beyond USUAL, so one signal flags by itself at
+# USUAL + FLAG_AT, and a signal that persists at USUAL + (1 - CARRY) x FLAG_AT.
+USUAL = 3.0
+FLAG_AT = 2.5
+CARRY = 0.6
+# However sure one round was, a client that behaves is back after two more.
+MOST_CARRIED = 10.0
+# Accepted replies from earlier rounds fill a small round up to this many, and steady the spread.
+LEAST_PEERS = 7
+REMEMBERED = 48
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One measure of each client, as [n, parts]. High is odd, and NaN is not measured."""
+
+    values: Tensor
+    least_spread: float
+    """Differences on this scale never matter, however alike the honest clients are."""
+    describe: Callable[[int, int], str]
+    """What was seen, given a client's row and the part."""
+    relative_spread: float = 0.0
+    """The same, as a share of the usual value."""
+    most_spread: float = math.inf
+    """Attackers can't stretch the scale beyond this."""
+    two_sided: bool = False
+
+
+def unsuspected(ids: Sequence[str], memory: Memory, copies: Tensor) -> Tensor:
+    """[n]: who sets the standard. Not those flagged last time, and a set of copies only once."""
+    last = torch.tensor([memory.clients[id_].get("suspicion", 0.0) for id_ in ids])
+    return _majority(last, ~copies)
+
+
+def _majority(suspicion: Tensor, eligible: Tensor) -> Tensor:
+    """The unflagged, and at least the better half: when most clients change, the standard does."""
+    level = suspicion[eligible].median()
+    return eligible & ((suspicion < FLAG_AT) | (suspicion <= level))
+
+
+def judge(ids: Sequence[str], signals: Sequence[Signal], copies: Tensor, memory: Memory) -> Scores:
+    """suspicion = CARRY x the client's last + the sum over signals of max(0, z - USUAL)."""
+    values = torch.cat([signal.values.double().cpu() for signal in signals], dim=1)
+    past = memory.run.get("past", values.new_empty(0, 2, values.shape[1]))
+    if past.shape[2] != values.shape[1]:
+        raise ConfigError("its history is of another model. Use a new guard for a new model.")
+    last = [memory.clients[id_].get("suspicion", 0.0) for id_ in ids]
+    carried = CARRY * torch.tensor(last, dtype=torch.float64).clamp(max=MOST_CARRIED)
+    trusted = unsuspected(ids, memory, copies)
+    # Each further pass measures from a standard that the plainest attackers no longer stretch.
+    for _ in range(3):
+        residuals, z = _standardise(values, signals, trusted, past)
+        worst = [part.max(dim=1) for part in z.split([s.values.shape[1] for s in signals], dim=1)]
+        excess = (torch.stack([each.values for each in worst], dim=1) - USUAL).relu()
+        suspicion = carried + excess.sum(dim=1)
+        standard = _majority(suspicion, ~copies)
+        if torch.equal(standard, trusted):
+            break
+        trusted = standard
+    accepted = torch.stack([values, residuals], dim=1)[trusted]
+    memory.run["past"] = torch.cat([past, accepted])[-REMEMBERED:].clone()
+    scores = {}
+    for i, (id_, level) in enumerate(zip(ids, suspicion.tolist(), strict=True)):
+        memory.clients[id_]["suspicion"] = level
+        seen = []
+        if level >= FLAG_AT:
+            strongest = excess[i].argsort(descending=True, stable=True)[:2].tolist()
+            seen = [
+                signals[s].describe(i, int(worst[s].indices[i])) for s in strongest if excess[i, s]
+            ]
+            seen += ["was suspect in earlier rounds"] * bool(carried[i] > excess[i].sum())
+        scores[id_] = Score(_weight(level), "; ".join(seen), level, FLAG_AT)
+    return scores
+
+
+def _standardise(
+    values: Tensor, signals: Sequence[Signal], trusted: Tensor, past: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each value less the honest median, and the same in honest standard deviations."""
+    least, relative, most, two_sided = torch.tensor(
+        [
+            (signal.least_spread, signal.relative_spread, signal.most_spread, signal.two_sided)
+            for signal in signals
+            for _ in range(signal.values.shape[1])
+        ]
+    ).T
+    missing = max(0, LEAST_PEERS - len(values))
+    peers = torch.cat([values[trusted], past[max(0, len(past) - missing) :, 0]])
+    centre = peers.nanmedian(dim=0).values
+    residuals = values - centre
+    deviations = torch.cat([residuals[trusted], past[:, 1]]).abs()
+    # 1.4826 turns a median deviation into a standard one; few samples often understate it.
+    caution = 1.4826 * (1 + 6 / deviations.isfinite().sum(dim=0))
+    spread = (caution * deviations.nanquantile(0.5, dim=0)).clamp(
+        least.maximum(relative * centre.abs()), most
+    )
+    z = torch.where(two_sided > 0, residuals.abs(), residuals) / spread
+    return residuals, z.nan_to_num(0.0)
+
+
+def _weight(suspicion: float) -> float:
+    """A client that is only a little odd keeps some say, so the model can learn its rare data."""
+    if suspicion < FLAG_AT:
+        return 1.0
+    weight = 0.9 * FLAG_BELOW * math.exp(FLAG_AT - suspicion)
+    return weight if weight > 0.02 else 0.0
