@@ -8,7 +8,6 @@ sort. NumPy works on the tensor's own memory; on any other device all of it is t
 from collections.abc import Iterator
 from functools import lru_cache, reduce
 from operator import iadd
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,23 +15,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsafe_hooks.blocks import (
-    THREAD_GRAIN,
-    even_step,
-    in_its_cache,
-    is_wide,
-    squared_norms,
-    strips,
-)
+from fedsafe_hooks.blocks import even_step, squared_norms
+from fedsafe_hooks.cores import on_one_core
 
 MAX_NETWORK_ROWS = 80
-# With shorter rows, starting threads for each step of a network costs more than they save.
-MIN_THREADED_COLUMNS = 3 * THREAD_GRAIN
+# The rows being worked on should stay in a core's own cache.
+NETWORK_TILE_COLUMNS = 1 << 15
 SORT_TILE_VALUES = 1 << 17
 
 # What a network must deliver at a rank: nothing, a term of a sum, or that very value.
 _UNUSED, _SUMMED, _EXACT = range(3)
-_MIN, _MAX = range(2)
 
 
 def sort_rows(block: Tensor) -> Tensor:
@@ -44,9 +36,8 @@ def sort_rows(block: Tensor) -> Tensor:
         for columns, tile in _sorted_tiles(block):
             result.numpy()[:, columns] = tile
         return result
-    for columns, rows, arrays in _run_network(block, 0, _EXACT):
-        for out, row in zip(_as_array(result, arrays), rows, strict=True):
-            out[columns] = row
+    for columns, rows in _run_network(block, 0, _EXACT):
+        np.stack(rows, out=result.numpy()[:, columns])
     return result
 
 
@@ -62,8 +53,8 @@ def middle_mean(block: Tensor, cut: int) -> Tensor:
         return result
     # Like torch, say nothing of infinities.
     with np.errstate(all="ignore"):
-        for columns, rows, arrays in _run_network(block, cut, _SUMMED):
-            arrays.divide(reduce(iadd, rows), count, out=_as_array(result[columns], arrays))
+        for columns, rows in _run_network(block, cut, _SUMMED):
+            np.divide(reduce(iadd, rows), count, out=result.numpy()[columns])
     return result
 
 
@@ -77,7 +68,7 @@ def mean_around_median(block: Tensor, count: int) -> Tensor:
     rows = sort_rows(block)
     # The nearest values are a window of the sorted ones. It slides up for as long as the value
     # that would enter is nearer than the one that would leave, whose slot it takes.
-    with in_its_cache(block):
+    with on_one_core(block):
         twice_median = rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]
         for leaving in range(len(rows) - count):
             entering = rows[leaving + count]
@@ -88,6 +79,18 @@ def mean_around_median(block: Tensor, count: int) -> Tensor:
         return reduce(Tensor.add_, rows[:count].unbind()) / count
 
 
+def ranks_of(block: Tensor) -> Tensor:
+    """Per column, each value's place in a stable sort, as floats. Leaves `block` as it is."""
+    ranks, above = torch.zeros_like(block), torch.empty_like(block)
+    with on_one_core(block):
+        for i, row in enumerate(block):
+            torch.gt(block[:i], row, out=above[:i])
+            torch.ge(block[i:], row, out=above[i:])
+            ranks += above
+        # Each value has counted itself.
+        return ranks.sub_(1)
+
+
 def repeated_median_slope(values: Tensor) -> Tensor:
     """Per column, the median over i of the median over j != i of (y_j - y_i) / (j - i).
 
@@ -96,19 +99,19 @@ def repeated_median_slope(values: Tensor) -> Tensor:
     n = len(values)
     ranks = torch.arange(n, dtype=values.dtype, device=values.device)[:, None]
     medians, slopes = values.new_empty(values.shape), values.new_empty(values[1:].shape)
-    for i in range(n):
-        torch.sub(values[:i], values[i], out=slopes[:i]).div_(ranks[:i] - i)
-        torch.sub(values[i + 1 :], values[i], out=slopes[i:]).div_(ranks[i + 1 :] - i)
-        medians[i] = median(slopes)
+    with on_one_core(values):
+        for i in range(n):
+            torch.sub(values[:i], values[i], out=slopes[:i]).div_(ranks[:i] - i)
+            torch.sub(values[i + 1 :], values[i], out=slopes[i:]).div_(ranks[i + 1 :] - i)
+            medians[i] = median(slopes)
     return median(medians)
 
 
 def flipped_squares(block: Tensor, signs: Tensor) -> Tensor:
     """Per row, the sum of squares of the values whose sign differs from their column's."""
-    with in_its_cache(block):
-        for rows in strips(block):
-            # A value times its own sign is its magnitude, so just the agreeing ones cancel.
-            rows.addcmul_((rows * signs).clamp_(min=0), signs, value=-1)
+    with on_one_core(block):
+        # A value times its own sign is its magnitude, so just the agreeing ones cancel.
+        block.addcmul_((block * signs).clamp_(min=0), signs, value=-1)
     return squared_norms(block)
 
 
@@ -132,30 +135,22 @@ def _sorted_tiles(block: Tensor) -> Iterator[tuple[slice, NDArray[Any]]]:
         yield columns, tile.T
 
 
-def _run_network(
-    block: Tensor, cut: int, need: int
-) -> Iterator[tuple[slice, list[Any], ModuleType]]:
-    """Yield `(columns, their rows of rank cut to n - cut, the rows' library)`, tile by tile."""
+def _run_network(block: Tensor, cut: int, need: int) -> Iterator[tuple[slice, list[NDArray[Any]]]]:
+    """Yield `(columns, their rows of rank cut to n - cut)`, tile by tile."""
     n, width = block.shape
     steps, outputs = _program(n, cut, need)
-    arrays = torch if is_wide(block) and width >= MIN_THREADED_COLUMNS else np
-    step = width if arrays is torch else even_step(width, THREAD_GRAIN)
-    operations = arrays.minimum, arrays.maximum
-    values, spare = _as_array(block, arrays), _as_array(block.new_empty(step), arrays)
+    step = even_step(width, NETWORK_TILE_COLUMNS)
+    spare = block.new_empty(step).numpy()
     for start in range(0, width, step):
         columns = slice(start, start + step)
-        rows = [*values[:, columns], spare[: width - start]]
+        rows = [*block.numpy()[:, columns], spare[: width - start]]
         for operation, left, right, out in steps:
-            operations[operation](rows[left], rows[right], out=rows[out])
-        yield columns, [rows[i] for i in outputs], arrays
-
-
-def _as_array(tensor: Tensor, arrays: ModuleType) -> Any:
-    return tensor if arrays is torch else tensor.numpy()
+            operation(rows[left], rows[right], out=rows[out])
+        yield columns, [rows[i] for i in outputs]
 
 
 @lru_cache(maxsize=256)
-def _program(n: int, cut: int, need: int) -> tuple[list[tuple[int, int, int, int]], list[int]]:
+def _program(n: int, cut: int, need: int) -> tuple[list[tuple[np.ufunc, int, int, int]], list[int]]:
     """The min and max steps that the wanted ranks depend on, over n rows and a spare one."""
     pairs: list[tuple[int, int]] = []
     wanted = _merge_sort(list(range(n)), pairs)[cut : n - cut]
@@ -168,15 +163,15 @@ def _program(n: int, cut: int, need: int) -> tuple[list[tuple[int, int, int, int
         kept.append((low, high, needs[low], needs[high]))
         needs[low] = needs[high] = _EXACT
     row_of, spare = list(range(n)), n
-    steps: list[tuple[int, int, int, int]] = []
+    steps: list[tuple[np.ufunc, int, int, int]] = []
     for low, high, needs_low, needs_high in reversed(kept):
         left, right = row_of[low], row_of[high]
         if needs_low and needs_high:
             row_of[low], spare = spare, left
         if needs_low:
-            steps.append((_MIN, left, right, row_of[low]))
+            steps.append((np.minimum, left, right, row_of[low]))
         if needs_high:
-            steps.append((_MAX, left, right, right))
+            steps.append((np.maximum, left, right, right))
     return steps, [row_of[wire] for wire in wanted]
 
 

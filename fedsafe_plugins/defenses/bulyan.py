@@ -1,11 +1,9 @@
 """Bulyan."""
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import Aggregate, Changes, Needs, Plugin, Score, hookimpl
-from fedsafe_plugins.defenses.krum import krum_scores
 from fedsafe_plugins.kernels import mean_around_median
 
 
@@ -43,8 +41,12 @@ class Bulyan(Plugin):
 
 def _never_picked(squared_distances: Tensor, f: int) -> set[int]:
     pool = list(range(len(squared_distances))) if f else []
-    while len(pool) > 2 * f:
-        rows = torch.tensor(pool)
-        among_pool = squared_distances.index_select(0, rows).index_select(1, rows)
-        pool.pop(int(krum_scores(among_pool, max(1, len(pool) - f - 2)).argmin()))
+    # Each row is sorted once. A pick then takes out its own row, and its entry in every other.
+    nearest_first, whose = (part.numpy() for part in squared_distances.sort())
+    while (size := len(pool)) > 2 * f:
+        # The nearest of all is the client itself, at distance 0.
+        pick = nearest_first[:, : 1 + max(1, size - f - 2)].sum(axis=1).argmin()
+        stays = whose != pool.pop(pick)
+        stays[pick] = False
+        nearest_first, whose = (x[stays].reshape(size - 1, -1) for x in (nearest_first, whose))
     return set(pool)

@@ -15,6 +15,7 @@ from fedsafe_hooks import (
     Scores,
     hookimpl,
 )
+from fedsafe_hooks.cores import on_one_core
 from fedsafe_plugins.defenses.common import recall
 
 
@@ -52,8 +53,9 @@ def _extend_histories(changes: Changes, memory: Memory) -> Changes:
         past["history"] = recall(past.get("history"), changes.layout)
         histories.append(past["history"])
     for columns, block in changes.blocks():
-        for history, change in zip(histories, block, strict=True):
-            history[columns].add_(change)
+        with on_one_core(block):
+            for history, change in zip(histories, block, strict=True):
+                history[columns].add_(change)
     return Changes(
         Layout({"history": recall(None, changes.layout)}),
         [ClientUpdate(id_, memory.clients[id_], 1) for id_ in changes.ids],

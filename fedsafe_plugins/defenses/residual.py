@@ -7,8 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import Aggregate, Changes, Needs, Plugin, hookimpl
+from fedsafe_hooks.cores import on_one_core
 from fedsafe_plugins.defenses.common import score_shares
-from fedsafe_plugins.kernels import median, repeated_median_slope
+from fedsafe_plugins.kernels import median, ranks_of, repeated_median_slope, sort_rows
 
 
 class Residual(Plugin):
@@ -38,10 +39,11 @@ class Residual(Plugin):
         slopes = changes.layout.empty(changes.layout.size)
 
         def summed_confidence(columns: slice, block: Tensor) -> Tensor:
-            values, clients = block.sort(dim=0, stable=True)
-            slopes[columns] = repeated_median_slope(values)
-            _, confidence = self._judge(values, slopes[columns])
-            return block.scatter_(0, clients, confidence) @ confidence.std(dim=0)
+            with on_one_core(block):
+                slopes[columns] = repeated_median_slope(sort_rows(block.clone()))
+                _, confidence = self._judge(block, slopes[columns])
+                squares = (confidence - confidence.mean(dim=0)).square_()
+                return confidence @ (squares.sum(dim=0) / (len(block) - 1)).sqrt()
 
         totals = changes.total(summed_confidence)
         shares = totals.square() if totals.any() else torch.ones_like(totals)
@@ -49,21 +51,20 @@ class Residual(Plugin):
         factors = shares.to(slopes)
         change = torch.empty_like(slopes)
         for columns, block in changes.blocks():
-            values, clients = block.sort(dim=0, stable=True)
-            line, confidence = self._judge(values, slopes[columns])
-            corrected = line.where(confidence < self.min_confidence, values)
-            change[columns] = factors @ block.scatter_(0, clients, corrected)
+            with on_one_core(block):
+                line, confidence = self._judge(block, slopes[columns])
+                change[columns] = factors @ line.where(confidence < self.min_confidence, block)
         return Aggregate(change, score_shares(changes.ids, shares, totals, "confidence"))
 
     def _judge(self, values: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
-        """The line through sorted values, and the confidence in each value."""
+        """Where the line puts each value, and the confidence in each."""
         n = len(values)
-        ranks = torch.arange(n, dtype=values.dtype, device=values.device)[:, None] - (n - 1) / 2
-        line = (values[(n - 1) // 2] + values[n // 2]) / 2 + slope * ranks
+        ranks = ranks_of(values).sub_((n - 1) / 2)
+        line = median(values.clone()).addcmul(slope, ranks)
         residuals = (values - line).abs_()
         # With one more value above them all, the median is that of all but the smallest.
         padded = torch.nn.functional.pad(residuals, (0, 0, 0, 1), value=math.inf)
         scale = 1.4826 * (1 + 5 / (n - 1)) * median(padded) + 1e-7
-        leverage = 1 / n + ranks.square() / ranks.square().sum()
-        band = self.width * math.sqrt(2 / n) * (1 - leverage).sqrt() * scale
+        leverage = ranks.square_().div_(n * (n**2 - 1) / 12).add_(1 / n)
+        band = (1 - leverage).sqrt_().mul_(self.width * math.sqrt(2 / n) * scale)
         return line, band.div_(residuals).clamp_(max=1)

@@ -9,15 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedsafe_hooks.blocks import (
-    dots,
-    in_its_cache,
-    lower_gram,
-    mean_change,
-    read_blocks,
-    squared_norms,
-    strips,
-)
+from fedsafe_hooks.blocks import gram_matrix, mean_change, read_blocks, squared_norms
+from fedsafe_hooks.cores import on_one_core
 from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.replies import ClientUpdate
 
@@ -50,8 +43,7 @@ class Changes:
     @cached_property
     def gram(self) -> Tensor:
         """[n, n]: the inner product of each pair of changes."""
-        lower = self.total(lambda _, block: lower_gram(block))
-        return lower.tril() + lower.tril(-1).T
+        return gram_matrix(self.layout, self._rows)
 
     @cached_property
     def squared_distances(self) -> Tensor:
@@ -68,20 +60,12 @@ class Changes:
     def dot(self, vector: Tensor) -> Tensor:
         """[n]: the inner product of each change with a vector of `layout.size` values."""
         vector = vector.to(self.layout.device, self.layout.dtype)
-        return self.total(lambda columns, block: dots(block, vector[columns]))
+        return self.total(lambda columns, block: block @ vector[columns])
 
     def distances(self, vector: Tensor) -> Tensor:
         """[n]: the distance of each change from a vector of `layout.size` values."""
         vector = vector.to(self.layout.device, self.layout.dtype)
-
-        def squares(columns: slice, block: Tensor) -> Tensor:
-            part = vector[columns]
-            with in_its_cache(block):
-                for rows in strips(block):
-                    rows.sub_(part)
-            return squared_norms(block)
-
-        return self.total(squares).sqrt()
+        return self.total(lambda columns, block: squared_norms(block, vector[columns])).sqrt()
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield `(columns, [n, width] block)`. A block is scratch memory, reused by the next."""
@@ -106,7 +90,7 @@ class Changes:
         result = self.layout.empty(self.layout.size)
         for columns, block in self.blocks():
             values = rule(block)
-            with in_its_cache(block):
+            with on_one_core(block):
                 result[columns] = values
         return result
 

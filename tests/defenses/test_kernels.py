@@ -58,6 +58,12 @@ def test_mean_around_median_with_ties_and_huge_values(n, count):
     assert_allclose(kernels.mean_around_median(torch.tensor(values), count)[:200], expected, 1e-6)
 
 
+def test_equal_values_rank_in_the_order_of_their_rows():
+    values = block_with_ties(9, 50)
+    expected = values.argsort(axis=0, kind="stable").argsort(axis=0)
+    assert_array_equal(kernels.ranks_of(torch.tensor(values)), expected)
+
+
 def test_repeated_median_slope_on_a_wide_block():
     values = np.sort(block_with_ties(9, 1000), axis=0)
     expected = [ref.repeated_median_slope(column) for column in values.T[:100].tolist()]
@@ -117,8 +123,8 @@ def two_threads():
 
 
 @pytest.mark.usefixtures("two_threads")
-@pytest.mark.parametrize("shapes", [[(800_003,)], [(40_000,), (9, 500), (3,), (45_000,)]])
-def test_wide_and_narrow_blocks_agree_with_the_dense_matrix(shapes):
+@pytest.mark.parametrize("shapes", [[(100_003,)], [(40_000,), (9, 500), (3,), (45_000,)]])
+def test_blocks_agree_with_the_dense_matrix_and_give_the_threads_back(shapes):
     start, updates = random_round(5, shapes)
     changes, dense = Changes(Layout(start), updates), dense_changes(start, updates).numpy()
     vector = changes.row(0).sign()
