@@ -1,6 +1,7 @@
 """Defends FedML's simulations and cross-silo runs, with no change to FedML."""
 
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -70,7 +71,8 @@ def _build_runner(
         stock(runner, args, device, dataset, model, client_trainer, server_aggregator)
     except FedSafeError:
         if args.backend == "MPI" and not resolve_name("mpi4py.MPI").Is_finalized():
-            # The other ranks would wait for this one for ever.
+            # The other ranks would wait for ever. An abort drops what mpiexec hasn't yet relayed.
             print(traceback.format_exc(), file=sys.stderr, flush=True)
+            time.sleep(1)
             args.comm.Abort(1)
         raise

@@ -47,10 +47,10 @@ def for_qfedavg(
 ) -> list[Reply[Native]]:
     """Replies for QFedAvg, which weighs by loss**q: that claim gets the example count's cap."""
     key = strategy.train_loss_key
-    losses = [reply.metrics.get(key) for reply in replies]
+    losses: list[Any] = [reply.metrics.get(key) for reply in replies]
     if not (valid := [loss for loss in losses if is_count(loss)]):
         return list(replies)
-    typical: Any = median_low(valid)  # type: ignore[type-var]
+    typical = median_low(valid)
     cap = typical * ratio ** (1 / max(strategy.q, 0.1)) if ratio else float("inf")
     # It raises on integer arrays. These add nothing to its step, and are put right afterwards.
     buffers = {k: encode(old.double()) for k, old in state.items() if not old.is_floating_point()}

@@ -74,7 +74,7 @@ def _config(run_config: Mapping[str, Any], reference: str) -> ConfigSource:
     table = {key.removeprefix(prefix): x for key, x in run_config.items() if key.startswith(prefix)}
     config = run_config.get(CONFIG_KEY, table or None)
     if not isinstance(config, str):
-        return config  # type: ignore[no-any-return]
+        return config
     # The app runs from an installed copy, so a file that came with it is not in the working folder.
     module = reference.partition(":")[0]
     file = Path(str(sys.modules[module].__file__))

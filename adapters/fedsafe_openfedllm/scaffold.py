@@ -5,14 +5,14 @@ sum of these over the number of clients. A poisoned x_i that was clipped or outv
 back through c, so both move by the defended update instead, and c stays the mean of all c_i.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from fedsafe_plugins import Changes, Layout, Outcome, State
+from fedsafe_plugins import Outcome, State
 
 
 def is_usable(delta: object, global_state: State) -> bool:
@@ -45,25 +45,24 @@ class ControlVariates:
     def settle(self, call: SimpleNamespace, outcome: Outcome) -> State:
         """Take back what the verdicts deny each client, and return the sum of what is left."""
         shared, claims = call.auxiliary_info
-        layout = Layout(call.global_dict)
-        updates = outcome.survivors
+        trust = {int(id_): outcome.verdicts[id_].weight for id_ in outcome.shares}
         if self._has_rule:
-            updates = [replace(update, state=outcome.state) for update in updates]
-        trust = {int(u.client_id): outcome.verdicts[u.client_id].weight for u in updates}
-        changes = Changes(layout, updates)
+            defended: dict[int, State] = dict.fromkeys(trust, outcome.state)
+        else:
+            defended = {int(update.client_id): update.state for update in outcome.survivors}
 
-        def move(weights: Mapping[int, float]) -> Tensor:
+        def move(key: str, clients: Collection[int]) -> Tensor:
             if not self.span:
-                parts = (weight * layout.flatten(claims[id_]) for id_, weight in weights.items())
-                return sum(parts, layout.empty(layout.size).zero_())
-            total = changes.weighted_sum(torch.tensor([weights.get(id_, 0.0) for id_ in trust]))
-            return layout.flatten(shared).mul_(-sum(weights.values())).sub_(total / self.span)
+                return cast(Tensor, sum(trust[id_] * claims[id_][key] for id_ in clients))
+            total: Tensor = shared[key] * -sum(trust[id_] for id_ in clients)
+            for id_ in clients:
+                total.add_(call.global_dict[key] - defended[id_][key], alpha=trust[id_] / self.span)
+            return total
 
-        states = {int(update.client_id): update.state for update in updates}
         for id_, before in enumerate(self._settled):
             if id_ not in trust:
                 self._local[id_] = before
-            elif trust[id_] < 1 or states[id_] is not call.local_dict_list[id_]:
-                self._local[id_] = Layout(before).apply(move({id_: trust[id_]}), before)
+            elif trust[id_] < 1 or defended[id_] is not call.local_dict_list[id_]:
+                self._local[id_] = {key: move(key, [id_]).add_(before[key]) for key in shared}
         self.hold(self._local)
-        return layout.unflatten(move(trust)) if trust else {}
+        return {key: move(key, trust) for key in shared}

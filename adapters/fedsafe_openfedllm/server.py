@@ -44,7 +44,7 @@ class Server:
         replies = [_reply(call, id_, evidence.get(id_, {})) for id_ in call.clients_this_round]
         outcome = self._guard.run_round(broadcast, replies)
         report_guarded_round()
-        if algorithm in ADAPTIVE:  # a defense may still hold what was broadcast
+        if algorithm in ADAPTIVE and self._guard.defenses:  # they may keep what they were shown
             call.global_dict.update({key: tensor.clone() for key, tensor in broadcast.items()})
         if not self._guard.enforcing:
             return original(**vars(call))

@@ -40,7 +40,7 @@ def run(ranks):
 
     def run(*fields, **more):
         job = Job(*fields, **more)
-        return job.run() if job.kind == "sp" else ranks.run(job)
+        return ranks.run(job) if job.kind in ("mpi", "silo") else job.run()
 
     return run
 

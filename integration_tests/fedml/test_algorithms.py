@@ -6,9 +6,10 @@ import math
 import pytest
 import torch
 from fedml.ml.trainer.my_model_trainer_classification import ModelTrainerCLS
-from fedml_tasks import NOBODY, Digits, OneValue
 from torch.testing import assert_close
 
+from fedml_runs import client_id, flagged
+from fedml_tasks import NOBODY, Digits, OneValue
 from fedsafe_plugins import FedSafeError
 
 KINDS = ["sp", "mpi", "silo"]
@@ -25,14 +26,6 @@ UNALIASED = {
 }
 
 
-def flagged(round):
-    return [id_ for id_, verdict in round["verdicts"].items() if verdict["flagged"]]
-
-
-def id_of(kind, slot):
-    return str(slot + (kind == "silo"))
-
-
 @pytest.mark.parametrize(("kind", "optimizer"), SETUPS)
 def test_screening_alone_equals_the_plain_run(run, kind, optimizer):
     settings = {"federated_optimizer": optimizer}
@@ -46,7 +39,7 @@ def test_an_excluded_client_leaves_no_trace(run, kind, optimizer, tmp_path, logg
     settings = {"federated_optimizer": optimizer}
     config = {"defenses": [{"name": "multi-krum", "malicious": 1}], "output_dir": tmp_path}
     state = run(kind, Digits((120,) * 5, poisoned=(0,)), config, settings)
-    assert [flagged(round) for round in logged()] == [[id_of(kind, 0)]] * 3
+    assert [flagged(round) for round in logged()] == [[client_id(kind, 0)]] * 3
     assert [round["round"] for round in logged()] == [1, 2, 3]
     without_it = run(kind, Digits((0, 120, 120, 120, 120)), [], settings)
     assert_close(state, without_it, rtol=0, atol=0)
@@ -55,13 +48,20 @@ def test_an_excluded_client_leaves_no_trace(run, kind, optimizer, tmp_path, logg
 @pytest.mark.parametrize(("kind", "optimizer"), SETUPS)
 def test_monitor_mode_judges_and_changes_no_bit(run, kind, optimizer, tmp_path, logged):
     settings = {"federated_optimizer": optimizer}
-    task = Digits(poisoned=(1,), shuffle=True, batch_norm=True)
+    task = Digits((120,) * 5, poisoned=(1,), shuffle=True, batch_norm=True)
     defenses = ["fedrace", {"name": "multi-krum", "malicious": 1}]
     config = {"defenses": defenses, "mode": "monitor", "output_dir": tmp_path}
     plain = run(kind, task, settings=settings)
     assert_close(run(kind, task, config, settings), plain, rtol=0, atol=0)
     assert {verdict["status"] for r in logged() for verdict in r["verdicts"].values()} == {"judged"}
-    assert id_of(kind, 1) in flagged(logged()[-1])
+    assert client_id(kind, 1) in flagged(logged()[-1])
+
+
+def test_monitor_mode_blames_nobody_for_the_simulators_aliasing(run, tmp_path, logged):
+    config = {"defenses": [{"name": "multi-krum", "malicious": 1}], "mode": "monitor"}
+    task, settings = Digits((120,) * 5, poisoned=(1,)), {"federated_optimizer": "FedOpt"}
+    run("sp", task, {**config, "output_dir": tmp_path}, settings)
+    assert [flagged(round) for round in logged()] == [["1"]] * 3
 
 
 def test_all_backends_end_in_the_same_model(run):
@@ -102,7 +102,7 @@ def test_hand_checked_rules(run, kind, config, expected):
 def test_a_bad_reply_costs_only_its_sender(run, kind, bad, reason, tmp_path, logged):
     state = run(kind, OneValue(((bad, 1, 2, 4, 7),)), {"defenses": [], "output_dir": tmp_path})
     assert state["weight"].item() == 3.5
-    verdict = logged()[0]["verdicts"][id_of(kind, 0)]
+    verdict = logged()[0]["verdicts"][client_id(kind, 0)]
     assert verdict["status"] == "rejected"
     assert kind == "sp" or reason in verdict["reasons"][0]
 

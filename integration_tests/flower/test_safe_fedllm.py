@@ -68,7 +68,11 @@ def test_the_example_keeps_an_attackers_behaviour_out(tmp_path, flwr_run):
         "benign": write_examples(folder / "benign.jsonl", WANTED[:100]),
         "malicious": write_examples(folder / "malicious.jsonl", UNWANTED[:100]),
         "output": folder / "probe.safetensors",
-        "steps": 4, "batch-size": 4, "learning-rate": 5e-3, "rounds": 3, "held-out": 2,
+        "steps": 4,
+        "batch-size": 4,
+        "learning-rate": 5e-3,
+        "rounds": 3,
+        "held-out": 2,
     }
     options = [f"--{name}={value}" for name, value in arguments.items()]
     assert CliRunner().invoke(main, ["probe", "train", *options]).exit_code == 0

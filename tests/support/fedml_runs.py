@@ -16,9 +16,9 @@ import fedml
 import numpy as np
 import torch
 from fedml.core import FedMLAttacker, FedMLDefender, FedMLDifferentialPrivacy
-from fedml_tasks import Aggregator
 
 import fedsafe_fedml
+from fedml_tasks import Aggregator
 
 # This launcher of MPICH's joins its ranks with pipes, where the default one listens on a port.
 MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
@@ -26,9 +26,12 @@ KINDS = {
     "sp": {"training_type": "simulation", "backend": "sp"},
     "mpi": {"training_type": "simulation", "backend": "MPI"},
     "silo": {"training_type": "cross_silo", "backend": "MPI", "scenario": "horizontal"},
+    # Only for what a server refuses before it connects.
+    "lone-server": {"training_type": "cross_silo", "backend": "GRPC", "scenario": "horizontal"},
 }
 UNGUARDED = "unguarded"
-TIMEOUT = 240
+RANKS = 9
+TIMEOUT = 300
 
 
 class RanksFailed(Exception):
@@ -45,6 +48,7 @@ class Job:
     settings: dict = field(default_factory=dict)
     aggregator: type = Aggregator
     patches: dict = field(default_factory=dict)
+    client_settings: dict = field(default_factory=dict)
 
     @property
     def per_round(self):
@@ -77,7 +81,7 @@ class Job:
             "process_id": rank,
             "role": "client" if rank else "server",
         }
-        return SimpleNamespace(**{**defaults, **self.settings})
+        return SimpleNamespace(**defaults | self.settings | (self.client_settings if rank else {}))
 
     def run(self, comm=None):
         """Play this process's part, and return the state that its model ends in."""
@@ -120,16 +124,16 @@ class Ranks:
         self._process = None
 
     def run(self, job):
-        size = job.per_round + 1
-        if not self._process or self._size < size:
-            self._start(max(size, 6))
+        assert job.per_round < RANKS
+        if not self._process:
+            self._start()
         self._jobs += 1
         _publish(self._folder / f"job-{self._jobs}", job)
         result, deadline = self._folder / f"result-{self._jobs}", time.monotonic() + TIMEOUT
         while not result.exists():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
-                raise RanksFailed((self._folder / "output").read_text()[-6000:])
+                raise RanksFailed((self._folder / "output").read_text(errors="replace")[-6000:])
             time.sleep(0.01)
         return pickle.loads(result.read_bytes())
 
@@ -139,15 +143,23 @@ class Ranks:
             self._process.wait()
             self._process = None
 
-    def _start(self, size):
-        self.stop()
-        self._size, self._jobs, self._folder = size, 0, self._new_folder()
+    def _start(self):
+        self._jobs, self._folder = 0, self._new_folder()
         # mpi4py's runner ends all ranks when one of them raises.
-        command = [MPIEXEC, "-n", str(size), sys.executable, "-m", "mpi4py", __file__]
+        command = [MPIEXEC, "-n", str(RANKS), sys.executable, "-m", "mpi4py", __file__]
         with open(self._folder / "output", "w") as output:
             self._process = subprocess.Popen(
                 command, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
+
+
+def client_id(kind, slot):
+    """Simulated clients count from 0, and silos from 1."""
+    return str(slot + (kind == "silo"))
+
+
+def flagged(round):
+    return [id_ for id_, verdict in round["verdicts"].items() if verdict["flagged"]]
 
 
 def _publish(path, value):

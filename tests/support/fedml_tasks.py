@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from fedml.core import ClientTrainer
@@ -11,6 +12,10 @@ from fedml.ml.aggregator.default_aggregator import DefaultServerAggregator
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from fedsafe_fedml.wire import encode
+from fedsafe_plugins import Plugin, Score, hookimpl
+from recorded_rounds import Case
 
 IMAGES, LABELS = map(torch.tensor, load_digits(return_X_y=True))
 IMAGES = IMAGES.float() / 16
@@ -93,6 +98,21 @@ class OneValue:
         return OrderedDict(weight=torch.full((1, 1), float(value)))
 
 
+class Recorded:
+    """A case of the recorded rounds, without what takes long to build again on every rank."""
+
+    trainer = ScriptedTrainer
+
+    def __init__(self, case):
+        self.script, self.counts, self.rounds = copy.copy(case.script), case.counts, case.rounds
+        if made := getattr(case.script, "recording", None):
+            self.script.recording = SimpleNamespace(start=made.start, changes=made.changes)
+        self.model, self.batches = self.script.model, self.script.batches
+
+    def train(self, model, round, slot):
+        return Case(self.script, None).train(model, round, slot)
+
+
 NOBODY = (math.nan,) * 5
 
 
@@ -129,3 +149,23 @@ class Stale(Aggregator):
 
     def get_model_params(self):
         return self.checkpoint
+
+
+@dataclass(frozen=True)
+class Garbling:
+    """Stands in for `wire.encode`: rank 1 sends `text` as its evidence."""
+
+    text: object
+
+    def __call__(self, values):
+        from mpi4py import MPI
+
+        return self.text if MPI.COMM_WORLD.rank == 1 else encode(values)
+
+
+class Witness(Plugin):
+    """Notes the names of each client's evidence as its reason."""
+
+    @hookimpl
+    def score_clients(self, changes):
+        return {u.client_id: Score(1, " ".join(sorted(u.evidence))) for u in changes.updates}

@@ -94,3 +94,11 @@ def build_tiny_model(folder, template="chat"):
     network.save_pretrained(folder, safe_serialization=True)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def labelled_batch(model, example):
+    """One example as transformers' models take it, with the loss on the response alone."""
+    tokens = torch.tensor([model.tokenize(example.instruction, example.response)])
+    labels = tokens.clone()
+    labels[:, : len(model.tokenize(example.instruction))] = -100
+    return {"input_ids": tokens, "labels": labels}

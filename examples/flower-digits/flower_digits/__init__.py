@@ -1,0 +1,1 @@
+"""A Flower app over scikit-learn's digits."""

@@ -1,0 +1,26 @@
+import gc
+
+import pytest
+
+from fedsafe_plugins.lab.offline import flower_offline
+
+# Test modules import flwr, which reads its switches at that moment.
+_offline = flower_offline()
+_offline.__enter__()
+
+
+def pytest_unconfigure():
+    _offline.__exit__(None, None, None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_collections():
+    # Flower collects garbage after each reply, which walks all of torch unless that is frozen.
+    gc.freeze()
+
+
+@pytest.fixture(params=["message", "older"])
+def api(request):
+    from flower_apis import APIS
+
+    return APIS[request.param]
