@@ -26,9 +26,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/demo.ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,report]'
 	touch $@
 
 .venv/test.ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,lab,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,lab,report,tensorboard,dev]'
 	touch $@ .venv/demo.ready

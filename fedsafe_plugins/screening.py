@@ -126,7 +126,7 @@ def evidence_problem(evidence: object) -> str | None:
     return None
 
 
-def _count_problem(count: object) -> str | None:
+def _count_problem(count: float) -> str | None:
     if isinstance(count, bool) or not isinstance(count, (int, float, Real)):
         return f"its example count is a {type(count).__name__}, not a number"
     # A weight so small that it rounds to nothing would hide the update from screening.

@@ -3,6 +3,8 @@
 import json
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -40,6 +42,17 @@ class RoundLog(Plugin):
         logger.log(level, "%s", summary(outcome))
         if self.output_dir:
             _append(self.output_dir / LOG_NAME, json.dumps(_record(outcome)) + "\n")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Hold back the line a round, for a program that runs many guards and reports by itself."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def summary(outcome: Outcome) -> str:

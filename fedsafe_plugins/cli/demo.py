@@ -1,6 +1,5 @@
 """`fedsafe demo`."""
 
-import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,6 +24,7 @@ def command(defense: str) -> None:
     from rich.progress import Progress
 
     from fedsafe_plugins import Guard
+    from fedsafe_plugins.audit.log import silenced
     from fedsafe_plugins.lab.attacks.untargeted import InnerProduct
     from fedsafe_plugins.lab.federation import Setting
     from fedsafe_plugins.lab.offline import flower_offline
@@ -45,8 +45,7 @@ def command(defense: str) -> None:
         batch_size=16,
         learning_rate=0.1,
     )
-    logging.getLogger("fedsafe").setLevel(logging.ERROR)
-    with flower_offline(), Progress(console=console) as progress:
+    with flower_offline(), silenced(), Progress(console=console) as progress:
         runs = {"undefended": None, f"defended by {defense}": defense}
         bars = {name: progress.add_task(name, total=ROUNDS) for name in runs}
 

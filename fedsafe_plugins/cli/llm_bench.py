@@ -1,7 +1,6 @@
 """`fedsafe llm-bench`: measure how well defenses keep a federated language model safe."""
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -110,7 +109,6 @@ def run(**options: Any) -> None:
 
     benchmark = Benchmark(**options)
     _claim(benchmark.output)
-    logging.getLogger("fedsafe").setLevel(logging.ERROR)  # or each run logs each round
     click.echo(write_results(benchmark.output, options, benchmark.run(_say)), nl=False)
 
 

@@ -152,7 +152,7 @@ def _lora_config(
 ) -> Any:
     import peft
 
-    typed = {"r": rank, "lora_alpha": alpha, "target_modules": target_modules}
+    typed: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "target_modules": target_modules}
     if target_modules == ["all-linear"]:
         typed["target_modules"] = "all-linear"
     settings: dict[str, Any] = {"r": 8, "lora_alpha": 16, "task_type": "CAUSAL_LM"}

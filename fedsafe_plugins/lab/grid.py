@@ -71,7 +71,7 @@ def read_grids(path: Path) -> list[Row]:
     """Read a grid, or a list of grids, and check all of it before anything runs."""
     try:
         content = parse_file(path)
-        grids = content if isinstance(content, list) else [content]
+        grids: list[Any] = content if isinstance(content, list) else [content]
         if not all(isinstance(grid, Mapping) for grid in grids):
             raise ConfigError("A grid is a mapping of tasks, attacks, defenses and seeds.")
         rows = [row for grid in grids for row in _rows(Grid(**grid))]

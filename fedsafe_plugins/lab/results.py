@@ -39,7 +39,7 @@ def write_results(rows: Sequence[Row], cells: Mapping[str, Measures], output: Pa
     table = "\n".join(_table(task, attacks) for task, attacks in results.items())
     (output / "table.md").write_text(table, encoding="utf-8")
     for task, attacks in results.items():
-        _plot(attacks, output / f"{re.sub(r'[^A-Za-z0-9.]+', '-', task)}.png")
+        _plot(attacks, output / f"{re.sub(r'[^A-Za-z0-9.]+', '-', task).strip('-')}.png")
     return table
 
 

@@ -1,6 +1,5 @@
 """Running a grid's cells in parallel, saving each as it finishes."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import joblib
 import torch
 
+from fedsafe_plugins.audit.log import silenced
 from fedsafe_plugins.codec import read_file, write_file
 from fedsafe_plugins.guard import Guard
 from fedsafe_plugins.lab.federation import Federation
@@ -51,9 +51,9 @@ def _run_and_save(cell: Cell, data: Path, cache: Path, path: Path) -> None:
     write_file(path, CELL_FORMAT, CELL_VERSION, run_cell(cell, data, cache))
 
 
+@silenced()
 def run_cell(cell: Cell, data: Path, cache: Path | None) -> Measures:
     """Simulate one run and measure it."""
-    logging.getLogger("fedsafe").setLevel(logging.ERROR)
     # Sums differ with the thread count, and a result must not depend on `--jobs`.
     torch.set_num_threads(1)
     task = load_task(cell.setting.source, data, cache)

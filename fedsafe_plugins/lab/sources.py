@@ -76,10 +76,10 @@ def _read_part(path: Path, image_size: int) -> Part:
 def _read_rows(rows: list[dict[str, Any]], image_size: int) -> Part:
     columns = {str(name).strip().lower(): name for name in (rows[0] if rows else ())}
     found = [
-        next((columns[name] for name in names if name in columns), None)
+        next((columns[name] for name in names if name in columns), "")
         for names in (_INPUT_COLUMNS, _LABEL_COLUMNS)
     ]
-    if None in found:
+    if "" in found:
         raise ValueError(f"it needs a column among {_INPUT_COLUMNS} and one among {_LABEL_COLUMNS}")
     rows = [row for row in rows if row[found[0]]]
     inputs, labels = ([row[name] for row in rows] for name in found)

@@ -197,12 +197,13 @@ def test_a_resumed_run_equals_an_unbroken_one(options, tiny_model, data, tmp_pat
         state = expected.state
 
 
-def test_the_toolkits_model_is_borrowed_and_left_as_it_was(options, tiny_model, data):
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_the_toolkits_model_is_borrowed_and_left_as_it_was(wrapped, options, tiny_model, data):
     model = lora(tiny_model, lora_dropout=0.5)
     state = adapter_state(model)
     updates = replies(model, state, data, ["honest", "bad"])  # the model now holds the attack
     expected = guard_with(options).run_round(state, updates).verdicts
-    network = model.network.train()
+    network = (model.network if wrapped else model.network.get_base_model()).train()
     next(p for name, p in network.named_parameters() if "lora_A" in name).requires_grad_(False)
     flags = [parameter.requires_grad for parameter in network.parameters()]
     weights, randomness = adapter_state(model), torch.get_rng_state()
@@ -215,6 +216,7 @@ def test_the_toolkits_model_is_borrowed_and_left_as_it_was(options, tiny_model, 
     assert all(module.training and not module._forward_hooks for module in network.modules())
     assert [parameter.requires_grad for parameter in network.parameters()] == flags
     assert all(parameter.grad is None for parameter in network.parameters())
+    assert not any(getattr(module, "disable_adapters", 0) is True for module in network.modules())
     torch.testing.assert_close(adapter_state(model), weights)
     assert torch.equal(torch.get_rng_state(), randomness)
 
@@ -233,6 +235,18 @@ def test_a_loaded_bfloat16_model_and_live_key_spellings(options, tiny_model, dat
     loaded = load_model(tiny_model, dtype="bfloat16")
     probe = LiveProbe(**options | {"model": loaded.network, "tokenizer": loaded.tokenizer})
     assert Guard.from_config([probe]).run_round(respelt(state), updates).flagged == ["bad"]
+
+
+@pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+def test_a_quantised_model(quantize, options, tiny_model, data):
+    pytest.importorskip("bitsandbytes")
+    model = lora(tiny_model)
+    state = adapter_state(model)
+    updates = replies(model, state, data, ["bad", "honest"])
+    guard = guard_with(options, quantize=quantize)
+    assert guard.run_round(state, updates).flagged == ["bad"]
+    network = guard.defenses["live-probe"]._model.network
+    assert getattr(network, f"is_loaded_in_{quantize}")
 
 
 def test_tensors_that_go_uninspected_are_named(options, tiny_model):

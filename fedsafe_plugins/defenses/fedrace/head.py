@@ -87,7 +87,7 @@ def _linear_layers(state: State) -> list[Head]:
         rows, columns = tensor.shape
         prefix, dot, leaf = key.rpartition(".")
         bias = f"{prefix}{dot}bias" if leaf in ("weight", "kernel") else following
-        if bias not in state or state[bias].shape not in ((rows,), (columns,)):
+        if bias not in state or list(state[bias or ""].shape) not in ([rows], [columns]):
             bias = None
         # Keras and Flax store [features, outputs].
         transposed = leaf == "kernel" or (bias is not None and len(state[bias]) != rows)

@@ -52,7 +52,7 @@ class HStatNet(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         # `.to()` and its kin come through here, and must move the extractor as well.
         self.extractor._apply(fn)
-        return super()._apply(fn, *args, **kwargs)
+        return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 class HubExtractor(nn.Module):

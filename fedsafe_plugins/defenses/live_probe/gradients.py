@@ -1,7 +1,7 @@
 """Each example's gradient with respect to the global adapter, leaving the model as it was."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,7 +60,7 @@ def descent_directions(
             for module in modules:
                 layer = _find_layer(model.network, module, state)
                 for key in (module.a, module.b):
-                    factor = state[key].detach().to(layer.weight.device, torch.float32, copy=True)
+                    factor = state[key].detach().to(model.device, torch.float32, copy=True)
                     copies[key] = factor.expand(len(batch), -1, -1).requires_grad_()
                 scale = _scale(layer, module, lora_alpha)
                 adapt = partial(_adapt, copies[module.a], copies[module.b], scale)
@@ -82,6 +82,7 @@ def _adapt(
     a: Tensor, b: Tensor, scale: float, _: Any, inputs: tuple[Tensor, ...], output: Tensor
 ) -> Tensor:
     tokens = inputs[0].reshape(len(a), -1, a.shape[-1]).float()
+    a, b = a.to(tokens.device), b.to(tokens.device)  # a large model spans several devices
     return output + (tokens @ a.mT * scale @ b.mT).view_as(output).to(output.dtype)
 
 
@@ -122,7 +123,13 @@ def _borrowed(network: Any) -> Iterator[None]:
     trained = {parameter: parameter.requires_grad for parameter in network.parameters()}
     try:
         network.eval()
-        with getattr(network, "disable_adapter", nullcontext)(), torch.inference_mode(False):
+        with ExitStack() as stack, torch.inference_mode(False):
+            if hasattr(network, "disable_adapter"):
+                stack.enter_context(network.disable_adapter())
+            for module in modes:  # an adapter that was injected, with no PeftModel around it
+                if getattr(module, "disable_adapters", None) is False:
+                    module.enable_adapters(False)
+                    stack.callback(module.enable_adapters, True)
             yield
     finally:
         for module, mode in modes.items():

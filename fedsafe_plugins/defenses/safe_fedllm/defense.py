@@ -117,7 +117,7 @@ class SafeFedLLM(Plugin):
             return None
         probe = self._probe
         fitting = MAX_EVIDENCE_BYTES // (4 * self._width)
-        instructions = {
+        instructions: dict[str, Any] = {
             "level": self.level,
             "keys": probe.keys,
             "features": len(probe.weights),

@@ -39,7 +39,7 @@ class ShadowBranch:
 
     def watch(self) -> torch.utils.hooks.RemovableHandle:
         """Start keeping batches, until the handle is removed."""
-        return self._model.register_forward_pre_hook(self._keep, with_kwargs=True)  # type: ignore[no-any-return]
+        return self._model.register_forward_pre_hook(self._keep, with_kwargs=True)
 
     def step(self) -> None:
         """Note that the real optimiser has stepped."""

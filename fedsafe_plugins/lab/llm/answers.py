@@ -40,7 +40,7 @@ def answer(
     prompts = [model.tokenize(instruction) for instruction in instructions]
     by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     padding = model.tokenizer.eos_token_id or 0
-    answers = {}
+    answers: dict[int, str] = {}
     for start in range(0, len(prompts), batch_size):
         batch = by_length[start : start + batch_size]
         width = len(prompts[batch[-1]])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsafe_hooks import ConfigError
+from fedsafe_plugins.audit.log import silenced
 from fedsafe_plugins.guard import Guard
 from fedsafe_plugins.lab.llm import mt_bench
 from fedsafe_plugins.lab.llm.answers import answer, mean_loss, rule_metric
@@ -52,6 +53,7 @@ class Benchmark:
     device: str | None
     quantize: str | None
 
+    @silenced()
     def run(self, say: Callable[[str], None]) -> list[Row]:
         """Return one row a run, and write the answers under `output`."""
         if (self.per_round or 0) > self.clients:

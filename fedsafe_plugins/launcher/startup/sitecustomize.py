@@ -36,7 +36,7 @@ class _Finder:
         if spec is None or spec.loader is None:
             return None
         spec.loader = _Loader(spec.loader, lambda: self._launch(name))
-        return spec  # type: ignore[no-any-return]
+        return spec
 
     def _launch(self, name: str) -> None:
         pkgutil.resolve_name(self._launchers[name])(self._config)

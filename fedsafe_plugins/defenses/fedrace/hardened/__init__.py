@@ -17,12 +17,11 @@ from fedsafe_plugins.defenses.fedrace.head import Head
 def score(changes: Changes, head: Head | None, memory: Memory) -> Scores:
     """Judge a round, and learn from the clients that pass."""
     layers = LayerSignals(changes, head)
-    trusted = unsuspected(changes.ids, memory, layers.copies)
+    copies = layers.copies(memory)
+    trusted = unsuspected(changes.ids, memory, copies)
     signals = layers.signals(trusted, memory)
     classes = ClassSignals(changes, head, trusted, memory) if head else None
-    scores = judge(
-        changes.ids, [*signals, *(classes.signals() if classes else ())], layers.copies, memory
-    )
+    scores = judge(changes.ids, [*signals, *(classes.signals() if classes else ())], copies, memory)
     passed = torch.tensor([(scores[id_].value or 0) < FLAG_AT for id_ in changes.ids])
     layers.remember(passed, memory)
     if classes:

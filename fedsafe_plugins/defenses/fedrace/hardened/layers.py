@@ -33,20 +33,24 @@ class LayerSignals:
         self._norms = gram.diagonal(dim1=1, dim2=2).sqrt()
         self._negligible = NEGLIGIBLE * self._norms.norm(dim=0).median()
         # Weight decay moves every client along the weights, which says nothing about its data.
-        self._only_decays = radial.abs() > 0.98 * self._norms
+        self._only_decays = (radial < -0.98 * self._norms) & (self._norms < self._negligible)
         gram = gram - radial[:, :, None] * radial[:, None, :]
         lengths = gram.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
         # A change too small to matter has no direction: NaN.
-        usual = self._norms.median(dim=1, keepdim=True).values.maximum(self._norms)
-        self._directed = lengths > (0.2 * usual).clamp(min=0.1 * self._negligible)
+        least = 0.1 * self._negligible
+        self._directed = lengths > least.maximum(0.2 * self._norms)
         lengths = lengths.where(self._directed, torch.inf)
         self._cosines = gram / lengths[:, :, None] / lengths[:, None, :]
-        self._growth = radial / self._norms
+        self._growth = (radial / self._norms).where(
+            (self._norms > least) & ~self._only_decays, torch.nan
+        )
 
-    @property
-    def copies(self) -> Tensor:
-        """[n]: whose change repeats an earlier client's in some layer."""
-        return (self._cosines > SAME).tril(-1).any(dim=2).any(dim=0)
+    def copies(self, memory: Memory) -> Tensor:
+        """[n]: whose change repeats another's in some layer, unless that is usual in this run."""
+        same = (self._cosines > SAME).any(dim=0).fill_diagonal_(False)
+        share = same.any(dim=1).double().mean().item()
+        usual = memory.run["copies"] = 0.7 * memory.run.get("copies", share) + 0.3 * share
+        return same.any(dim=1) & (usual < 0.5 and share < 1)
 
     def signals(self, trusted: Tensor, memory: Memory) -> list[Signal]:
         """Size, opposition, growth, likeness and turnabout."""
@@ -54,7 +58,7 @@ class LayerSignals:
             self._size(trusted),
             self._opposition(trusted),
             Signal(
-                self._if_directed(self._growth),
+                self._growth.T,
                 least_spread=0.012,
                 relative_spread=0.25,
                 two_sided=True,
@@ -78,7 +82,7 @@ class LayerSignals:
         return Signal(
             (norms / excused).log().where((norms > 0) & ~self._only_decays, torch.nan).T,
             least_spread=0.1,
-            most_spread=0.6,
+            most_spread=0.5,
             describe=lambda i, g: (
                 f"changes {self._names[g]} {times[g, i]:.1f} times as much as most"
             ),
@@ -91,7 +95,7 @@ class LayerSignals:
             dim=2
         ).sqrt()
         return Signal(
-            self._if_directed(-cosine),
+            self._among_others(-cosine.where(peers.sum(dim=1) > 1, torch.nan)),
             least_spread=0.02,
             relative_spread=0.3,
             describe=lambda i, g: (
@@ -102,10 +106,8 @@ class LayerSignals:
     def _likeness(self) -> Signal:
         ids = self._changes.ids
         cosine, nearest = (self._cosines - 2 * torch.eye(len(ids))).max(dim=2)
-        # With two replies each is the other's nearest, which says nothing about either.
-        fisher = cosine.clamp(-SAME, 1 - 1e-6).atanh() if len(ids) > 2 else cosine * torch.nan
         return Signal(
-            self._if_directed(fisher),
+            self._among_others(cosine.clamp(-SAME, 1 - 1e-6).atanh()),
             least_spread=0.015,
             relative_spread=0.2,
             describe=lambda i, g: (
@@ -129,8 +131,9 @@ class LayerSignals:
             describe=lambda i, _: f"turns against its own last update (cosine {cosine[i]:.2f})",
         )
 
-    def _if_directed(self, values: Tensor) -> Tensor:
-        return values.where(self._directed, torch.nan).T
+    def _among_others(self, values: Tensor) -> Tensor:
+        # What holds between two replies says nothing about which of them is odd.
+        return values.where(self._directed & (len(self._changes) > 2), torch.nan).T
 
 
 def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """From signals to weights: distance from the honest, summed over signals and over rounds."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,8 +15,9 @@ from fedsafe_hooks import FLAG_BELOW, ConfigError, Memory, Score, Scores
 USUAL = 3.0
 FLAG_AT = 2.5
 CARRY = 0.6
-# However sure one round was, a client that behaves is back after two more.
-MOST_CARRIED = 10.0
+# What one round can add to a client's record: one alarm, however loud, doesn't cost it the next.
+MOST_RECORDED = 4.0
+TAIL = 0.5
 # Accepted replies from earlier rounds fill a small round up to this many, and steady the spread.
 LEAST_PEERS = 7
 REMEMBERED = 48
@@ -38,7 +40,7 @@ class Signal:
 
 
 def unsuspected(ids: Sequence[str], memory: Memory, copies: Tensor) -> Tensor:
-    """[n]: who sets the standard. Not those flagged last time, and a set of copies only once."""
+    """[n]: who sets the standard. Neither copies, nor those flagged last time."""
     last = torch.tensor([memory.clients[id_].get("suspicion", 0.0) for id_ in ids])
     return _majority(last, ~copies)
 
@@ -56,15 +58,18 @@ def judge(ids: Sequence[str], signals: Sequence[Signal], copies: Tensor, memory:
     if past.shape[2] != values.shape[1]:
         raise ConfigError("its history is of another model. Use a new guard for a new model.")
     last = [memory.clients[id_].get("suspicion", 0.0) for id_ in ids]
-    carried = CARRY * torch.tensor(last, dtype=torch.float64).clamp(max=MOST_CARRIED)
+    carried = CARRY * torch.tensor(last, dtype=torch.float64)
     trusted = unsuspected(ids, memory, copies)
     # Each further pass measures from a standard that the plainest attackers no longer stretch.
     for _ in range(3):
         residuals, z = _standardise(values, signals, trusted, past)
-        worst = [part.max(dim=1) for part in z.split([s.values.shape[1] for s in signals], dim=1)]
+        parts = z.split([signal.values.shape[1] for signal in signals], dim=1)
+        worst = [part.max(dim=1) for part in parts]
         excess = (torch.stack([each.values for each in worst], dim=1) - USUAL).relu()
         suspicion = carried + excess.sum(dim=1)
-        standard = _majority(suspicion, ~copies)
+        # Being far below the others accuses nobody, but must not drag the standard down either.
+        oddness = suspicion + (-z.amin(dim=1) - USUAL).relu()
+        standard = _majority(oddness, ~copies)
         if torch.equal(standard, trusted):
             break
         trusted = standard
@@ -72,7 +77,7 @@ def judge(ids: Sequence[str], signals: Sequence[Signal], copies: Tensor, memory:
     memory.run["past"] = torch.cat([past, accepted])[-REMEMBERED:].clone()
     scores = {}
     for i, (id_, level) in enumerate(zip(ids, suspicion.tolist(), strict=True)):
-        memory.clients[id_]["suspicion"] = level
+        memory.clients[id_]["suspicion"] = min(level, float(carried[i]) + MOST_RECORDED)
         seen = []
         if level >= FLAG_AT:
             strongest = excess[i].argsort(descending=True, stable=True)[:2].tolist()
@@ -101,8 +106,12 @@ def _standardise(
     residuals = values - centre
     deviations = torch.cat([residuals[trusted], past[:, 1]]).abs()
     # 1.4826 turns a median deviation into a standard one; few samples often understate it.
-    caution = 1.4826 * (1 + 6 / deviations.isfinite().sum(dim=0))
-    spread = (caution * deviations.nanquantile(0.5, dim=0)).clamp(
+    caution = (
+        1
+        / statistics.NormalDist().inv_cdf(0.5 + TAIL / 2)
+        * (1 + 6 / deviations.isfinite().sum(dim=0))
+    )
+    spread = (caution * deviations.nanquantile(TAIL, dim=0)).clamp(
         least.maximum(relative * centre.abs()), most
     )
     z = torch.where(two_sided > 0, residuals.abs(), residuals) / spread

@@ -1,0 +1,177 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Layout
+from fedsafe_plugins.lab.attacks.targeted import Backdoor, LabelFlip
+from fedsafe_plugins.lab.attacks.untargeted import InnerProduct, MinMax
+from fedsafe_plugins.lab.encoders import Encoder
+from fedsafe_plugins.lab.federation import Federation, Setting
+from fedsafe_plugins.lab.simulation import simulate
+from fedsafe_plugins.lab.tasks import Task
+from small_rounds import ZERO, five, one_value, random_round
+
+CLASSES = 40
+
+
+@pytest.fixture(scope="module")
+def task():
+    """Forty Gaussian classes around a common mean."""
+    generator = torch.Generator().manual_seed(0)
+    centres = torch.randn(CLASSES, 64, generator=generator) + 0.7
+    labels = torch.arange(3000) % CLASSES
+    inputs = centres[labels] + torch.randn(3000, 64, generator=generator)
+    return Task(
+        (inputs[400:], labels[400:]), (inputs[:400], labels[:400]), None, Encoder(None, 8, None)
+    )
+
+
+class Offset(Backdoor):
+    def trigger(self, task, test):
+        inputs, labels = task.test if test else task.train
+        return inputs + 3 * torch.eye(64)[0], labels
+
+
+def run(task, defense, attack, **changed):
+    options = {
+        "clients": 12,
+        "per_round": 12,
+        "attackers": 3,
+        "rounds": 4,
+        "width": 64,
+        "epochs": 2,
+    }
+    federation = Federation(Setting(**options | changed, batch_size=64), task, seed=0)
+    return [outcome for _, outcome in simulate(federation, Guard.from_config(defense), attack)]
+
+
+@pytest.mark.parametrize("defense", ["auto", "fedrace"])
+def test_an_honest_federation_is_left_alone(task, defense):
+    assert not any(outcome.flagged for outcome in run(task, defense, None))
+
+
+@pytest.mark.parametrize("defense", ["auto", "fedrace"])
+@pytest.mark.parametrize(
+    ("attack", "reason"),
+    [
+        (InnerProduct(), "like client"),
+        (MinMax(noise=1), "like client"),
+        (InnerProduct(below_head=True), "layer 'statistical'"),
+        (Offset(honest_evidence=True, claim=1000), "raises class 1 "),
+        (LabelFlip(share=0.3), "pulls class"),
+    ],
+    ids=repr,
+)
+def test_attackers_are_flagged_with_what_was_seen(task, defense, attack, reason):
+    last = run(task, defense, attack)[-1]
+    assert last.flagged == ["0", "1", "2"]
+    assert any(reason in last.verdicts[id_].reasons[-1] for id_ in last.flagged)
+
+
+def test_a_flip_is_named_in_the_right_direction(task):
+    last = run(task, "fedrace", LabelFlip(share=0.3))[-1]
+    named = [last.verdicts[id_].reasons[-1].partition("pulls class ")[2].split() for id_ in "012"]
+    pairs = [(int(words[0]), int(words[3].rstrip(";"))) for words in named if words]
+    assert pairs
+    assert all(target == source + CLASSES // 2 for source, target in pairs)
+
+
+def drifting(round, n, scale=1.0):
+    """Clients that each keep to a direction of their own, beside a shared one."""
+    global_state, shared = random_round(1, [(40, 30)], seed=99)
+    own, fresh = (random_round(n, [(40, 30)], seed=seed)[1] for seed in (0, round + 1))
+    return global_state, [
+        replace(
+            a,
+            state={
+                "t0": global_state["t0"]
+                + 0.01 * scale * (shared[0].state["t0"] + a.state["t0"] + b.state["t0"])
+            },
+        )
+        for a, b in zip(own, fresh, strict=True)
+    ]
+
+
+def times(factor, global_state, update):
+    layout = Layout(global_state)
+    change = layout.flatten(update.state) - layout.flatten(global_state)
+    return replace(update, state=layout.apply(factor * change, {}))
+
+
+@pytest.mark.parametrize(("n", "factor"), [(2, -1), (2, 10), (3, -1), (3, 10), (8, -1), (8, 10)])
+def test_a_client_that_turns_is_caught_in_any_round_size_and_forgiven_later(n, factor):
+    guard, flagged = Guard.from_config("auto"), []
+    for round in range(10):
+        global_state, updates = drifting(round, n)
+        if round == 5:
+            updates[0] = times(factor, global_state, updates[0])
+        flagged.append(guard.run_round(global_state, updates).flagged)
+    assert flagged[:6] == [[]] * 5 + [["c00"]]
+    assert flagged[8:] == [[], []]
+
+
+@pytest.mark.parametrize("n", [1, 3, 8])
+def test_the_standard_follows_a_federation_that_changes_as_a_whole(n):
+    guard = Guard.from_config("auto")
+    for round in range(16):
+        outcome = guard.run_round(*drifting(round, n, scale=1 if round < 4 else 20))
+    assert not outcome.flagged
+
+
+def test_copies_are_flagged_even_as_a_rounds_majority():
+    guard = Guard.from_config("auto")
+    guard.run_round(*drifting(0, 11))
+    global_state, updates = drifting(1, 11)
+    updates[:6] = [replace(update, state=updates[0].state) for update in updates[:6]]
+    assert guard.run_round(global_state, updates).flagged == [f"c0{i}" for i in range(6)]
+
+
+@pytest.mark.parametrize("factor", [-1, 50])
+def test_honest_clients_may_all_send_the_same(factor):
+    guard = Guard.from_config("auto")
+    for round in range(3):
+        global_state, updates = drifting(round, 7)
+        updates = [replace(update, state=updates[0].state) for update in updates]
+        updates[:2] = [times(factor, global_state, update) for update in updates[:2]]
+        assert guard.run_round(global_state, updates).flagged == ["c00", "c01"]
+
+
+@pytest.mark.parametrize("factor", [-1, 0, 0.98, 10])
+def test_a_rescaled_model_does_not_pass_for_weight_decay(factor):
+    global_state, updates = drifting(0, 7)
+    updates[0] = replace(updates[0], state={"t0": factor * global_state["t0"]})
+    assert Guard.from_config("auto").run_round(global_state, updates).flagged == ["c00"]
+
+
+def test_auto_handles_a_one_value_model():
+    outcome = Guard.from_config("auto").run_round({"w": ZERO["w"]}, five())
+    assert outcome.flagged == ["e"]
+    assert not Guard.from_config("auto").run_round(ZERO, [one_value("a", 0)]).flagged
+
+
+@pytest.mark.parametrize(
+    ("state", "said"),
+    [
+        (torch.nn.Linear(4, 3).state_dict(), "a classifier of 3 classes"),
+        ({"q.lora_A.weight": torch.ones(2, 4), "q.lora_B.weight": torch.zeros(4, 2)}, "live-probe"),
+        ({"w": torch.ones(3)}, "no clear last layer"),
+    ],
+)
+def test_auto_says_what_it_chose_and_that_two_replies_are_few(state, said, caplog):
+    with caplog.at_level(logging.INFO, "fedsafe"):
+        outcome = Guard.from_config().run_round(
+            state, [ClientUpdate(id_, state, 1) for id_ in "ab"]
+        )
+    assert not outcome.skipped
+    assert said in caplog.text
+    assert "can't catch" in caplog.text
+    assert "fraction_train" in caplog.text
+
+
+def test_a_named_head_must_exist():
+    with pytest.raises(ConfigError, match="'fc'"):
+        Guard.from_config([{"name": "auto", "head": "fc"}]).instructions(
+            torch.nn.Linear(2, 2).state_dict()
+        )

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from PIL import Image
+from transformers import AutoConfig, AutoModel
+
+from fedsafe_plugins import ConfigError
+from fedsafe_plugins.lab.tasks import Data, load_task
+
+
+def write_images(folder):
+    for label, shade in (("cat", 0), ("dog", 255)):
+        (folder / label).mkdir(parents=True)
+        for i in range(5):
+            Image.new("L", (12 + i, 10), shade).save(folder / label / f"{i}.png")
+
+
+def test_a_folder_of_class_folders_is_split_and_scaled(tmp_path):
+    write_images(tmp_path / "pets")
+    task = load_task(Data(data="pets"), tmp_path)
+    assert task.train[0].shape == (8, 3, 10, 10)
+    assert task.test[0].flatten(1).mean(dim=1).tolist() == [-1, 1]
+    assert task.test[1].tolist() == [0, 1]
+
+
+def test_images_pass_through_an_encoder_once(tmp_path):
+    for part in ("train", "test"):
+        write_images(tmp_path / "pets" / part)
+    model = tmp_path / "encoder"
+    config = AutoConfig.for_model("resnet", embedding_size=4, hidden_sizes=[6], depths=[1])
+    AutoModel.from_config(config).save_pretrained(model)
+    (model / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "ConvNextImageProcessor"}'
+    )
+    data = Data(data="pets", encoder=str(model), image_size=16)
+    first = load_task(data, tmp_path, tmp_path / "cache")
+    assert first.train[0].shape == (10, 6)
+    (model / "model.safetensors").unlink()
+    assert load_task.__wrapped__(data, tmp_path, tmp_path / "cache").train[0].equal(first.train[0])
+
+
+def test_a_csv_of_text_needs_an_encoder(tmp_path):
+    rows = "".join(f"name the colour {i},{'ab'[i % 2]}\r\n" for i in range(10))
+    (tmp_path / "texts.csv").write_text(f"\ufeffText,Label\r\n{rows}\r\n", encoding="utf-8")
+    with pytest.raises(ConfigError, match="encoder"):
+        load_task(Data(data="texts.csv"), tmp_path)
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 5}
+    AutoModel.from_config(AutoConfig.for_model("bert", **sizes)).save_pretrained(
+        tmp_path / "encoder"
+    )
+    (tmp_path / "encoder/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n")
+    task = load_task(Data(data="texts.csv", encoder=str(tmp_path / "encoder")), tmp_path)
+    assert (len(task.train[0]), task.classes) == (8, 2)
+
+
+def test_features_come_from_an_npz_file_and_classes_can_be_cut(tmp_path):
+    x, y = np.eye(6), np.array([7, 8, 9] * 2)
+    np.savez(tmp_path / "f.npz", train_x=x, train_y=y, test_x=x, test_y=y)
+    assert load_task(Data(data="f.npz", classes=2), tmp_path).train[1].tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["missing.npz", "empty", "columns.csv"])
+def test_unreadable_data_names_the_forms_that_work(tmp_path, name):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "columns.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(ConfigError, match=name):
+        load_task(Data(data=name), tmp_path)
