@@ -13,6 +13,7 @@ from fedsafe_fedml.server import build_server
 from fedsafe_fedml.setups import check_setup
 from fedsafe_fedml.single_process import build_simulator
 from fedsafe_plugins import ConfigSource, FedSafeError, Guard, Installation, check_version
+from fedsafe_plugins.launcher.versions import TESTED
 
 __all__ = ["install", "launch"]
 
@@ -37,7 +38,7 @@ def install(config: ConfigSource | Guard = None) -> Installation:
     Without `config`, the `fedsafe` key of FedML's YAML is used. Only a server reads either, so
     one script serves the clients too. The result is a context manager, and has `uninstall()`.
     """
-    check_version("fedml", "0.9.6", "0.9.6", refuse=True)
+    check_version("fedml", *TESTED["fedml"], refuse=True)
     runner = resolve_name("fedml:FedMLRunner")
     installation = Installation("FedML")
     builders = {

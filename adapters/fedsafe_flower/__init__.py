@@ -1,9 +1,10 @@
 """The Flower adapter: `defend` on the server, and evidence from clients."""
 
 from fedsafe_plugins import check_version
+from fedsafe_plugins.launcher.versions import TESTED
 
 # First, so that an old Flower is named before an import from it fails.
-check_version("flwr", "1.21", "1.42")
+check_version("flwr", *TESTED["flwr"])
 
 from fedsafe_flower._client import (  # noqa: E402
     answer,

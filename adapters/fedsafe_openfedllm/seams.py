@@ -17,9 +17,9 @@ from fedsafe_plugins import (
     Installation,
     check_version,
 )
+from fedsafe_plugins.launcher.versions import TESTED
 
 TOOLKIT = "OpenFedLLM"
-TESTED = {"trl": ("0.8.6", "0.8.6")}
 
 Call = SimpleNamespace
 """A call's arguments by name, whether the script passed them by position or by keyword."""
@@ -37,8 +37,7 @@ def install(config: ConfigSource | Guard = None) -> Installation:
         raise ConfigError(
             f"Can't import {TOOLKIT}: {error}. Run from its checkout, in its environment."
         ) from error
-    for package, (oldest, newest) in TESTED.items():
-        check_version(package, oldest, newest)
+    check_version("trl", *TESTED["trl"])
     installation = Installation(TOOLKIT)
     run = _Run(guard, installation)
     for name, handler in {

@@ -6,6 +6,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 from fedsafe_hooks import ConfigError
 
+TESTED = {"flwr": ("1.21", "1.42"), "fedml": ("0.9.6", "0.9.6"), "trl": ("0.8.6", "0.8.6")}
+"""The oldest and newest tested release of each toolkit. OpenFedLLM has none, but depends on trl."""
+
 
 def check_version(package: str, oldest: str, newest: str, *, refuse: bool = False) -> None:
     """Warn, or refuse, if the installed `package` is outside the tested range.
