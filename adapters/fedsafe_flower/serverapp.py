@@ -20,14 +20,20 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsafe_flower._adapter import Adapter
+from fedsafe_flower._bundle import CONFIG_KEY, check_bundle, guard_table, setting_name
 from fedsafe_flower._defend import defend
 from fedsafe_flower._seams import callers
 from fedsafe_plugins import ConfigError, ConfigSource, Guard, Installation
 
-CONFIG_KEY = "fedsafe"
+WRAPPER = f"{__name__}:app"
 APP_KEY = "fedsafe-serverapp"
 # A run of either API begins with one of these.
 FIRST_USES = {"start", "configure_train", "initialize_parameters", "configure_fit"}
+PATH_SETTINGS = ("output_dir", "start_from")
+RELATIVE = (
+    "would depend on the folder that the SuperLink was started in. "
+    "Make it an absolute path on the server."
+)
 
 app = ServerApp()
 
@@ -37,7 +43,9 @@ def main(grid: Grid, context: Context) -> None:
     """Run the app named in the run config, defending each strategy when it is first used."""
     reference = str(context.run_config.get(APP_KEY, ""))
     original = _load(reference)
-    guard = Guard.from_config(_config(context.run_config, reference))
+    guard = Guard.from_config(config_source(context.run_config, _folder(reference)))
+    # Already here, as the app may message its nodes before it uses a strategy.
+    check_bundle(guard.config)
 
     def defend_on_first_use(strategy: Any, name: str) -> Any:
         # A strategy that runs inside a defended one, as under a privacy wrapper, is covered.
@@ -68,15 +76,42 @@ def _load(reference: str) -> ServerApp:
     return original
 
 
-def _config(run_config: Mapping[str, Any], reference: str) -> ConfigSource:
-    # Flower flattens a table into dotted keys.
-    prefix = f"{CONFIG_KEY}."
-    table = {key.removeprefix(prefix): x for key, x in run_config.items() if key.startswith(prefix)}
-    config = run_config.get(CONFIG_KEY, table or None)
-    if not isinstance(config, str):
-        return config
-    # The app runs from an installed copy, so a file that came with it is not in the working folder.
+def _folder(reference: str) -> Path:
     module = reference.partition(":")[0]
     file = Path(str(sys.modules[module].__file__))
-    bundled = file.parents[module.count(".") + (file.stem == "__init__")] / config
-    return bundled if bundled.is_file() else config
+    return file.parents[module.count(".") + (file.stem == "__init__")]
+
+
+def config_source(run_config: Mapping[str, Any], bundle: Path) -> ConfigSource:
+    """The config that a run config asks for.
+
+    The server works in whatever folder the SuperLink was started in, so no path is left relative
+    to that: a config file is looked up in the app's bundle, and other paths must be absolute.
+    """
+    table = guard_table(run_config)
+    refuse_relative_paths(table)
+    config = table or run_config.get(CONFIG_KEY)
+    if table and CONFIG_KEY in run_config:
+        raise ConfigError(f"The run config has {CONFIG_KEY} as a value and as a table. Keep one.")
+    if not (isinstance(config, str) and Path(config).suffix):
+        return config
+    path = Path(config).expanduser()
+    if not (path.is_absolute() or (".." not in path.parts and (bundle / path).is_file())):
+        raise ConfigError(
+            f"{config!r} is not in the app's bundle, where a relative path is looked up. "
+            f"Set {CONFIG_KEY} to the file's absolute path on the server."
+        )
+    return bundle / path
+
+
+def refuse_relative_paths(settings: Mapping[str, Any]) -> None:
+    """Raise if settings that come from no file hold a path that would need one to start from."""
+    problems = [
+        f"{key} = {value!r} {RELATIVE}"
+        for key, value in settings.items()
+        if setting_name(key) in PATH_SETTINGS
+        and isinstance(value, str)
+        and not Path(value).expanduser().is_absolute()
+    ]
+    if problems:
+        raise ConfigError("\n".join(problems))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-COMMANDS = ("bench", "demo", "llm-bench", "plugins", "probe", "run")
+COMMANDS = ("bench", "demo", "doctor", "init", "llm-bench", "plugins", "probe", "report", "run")
 
 
 class _Commands(click.Group):

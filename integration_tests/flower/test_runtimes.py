@@ -16,6 +16,8 @@ import numpy as np
 import psutil
 import pytest
 
+from flower_folders import plain_client
+
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples/flower-digits"
 # The oldest release has three gRPC ports where the newest has one for HTTP.
@@ -50,9 +52,9 @@ class Machine:
         self.control_port = free_port()
         self.fleet_port = free_port() if OLDEST else self.control_port
 
-    def start(self, name, *command):
+    def start(self, name, *command, **variables):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        env = os.environ | {"PATH": path, "FLWR_HOME": str(self.folder / name)}
+        env = os.environ | {"PATH": path, "FLWR_HOME": str(self.folder / name), **variables}
         with open(self.folder / f"{name}.log", "w") as log:
             process = psutil.Popen(list(map(str, command)), env=env, stdout=log, stderr=log)
         self.processes[name] = process
@@ -83,6 +85,7 @@ class Machine:
             f"supernode{index}",
             *("flower-supernode", "--insecure", f"--superlink=127.0.0.1:{self.fleet_port}"),
             *(f"{own}{free_port()}", f"--node-config=partition-id={index}"),
+            **plain_client(self.folder),
         )
 
     def flwr_run(self, app, run_config, simulated_nodes=None):

@@ -1,0 +1,1 @@
+"""What `fedsafe doctor` checks, and what `fedsafe init` edits."""

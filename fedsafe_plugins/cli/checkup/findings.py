@@ -1,0 +1,29 @@
+"""What a check-up has found so far."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Findings:
+    """Sentences for the operator. Only a problem makes the check-up fail."""
+
+    facts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Note a refusal, which has one problem a line, and go on after the block."""
+        from fedsafe_hooks import FedSafeError  # It needs torch, which may be what is missing.
+
+        try:
+            yield
+        except FedSafeError as error:
+            self.problems += str(error).splitlines()
+
+
+def as_text(line: str) -> str:
+    """Escape whatever in a file's name or content would steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line)

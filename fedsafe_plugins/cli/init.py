@@ -1,0 +1,66 @@
+"""`fedsafe init`: turn a guard on in a Flower app."""
+
+import difflib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import click
+
+from fedsafe_plugins.cli.checkup.findings import Findings, as_text
+
+COLOURS = {"+": "green", "-": "red"}
+
+
+@click.command("init")
+@click.argument("app", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option(
+    "--config", help="Defense names (a,b), or a config file. Default: the app's, or auto."
+)
+@click.option("--dry-run", is_flag=True, help="Show the edits, and make none.")
+def command(app: Path, config: str | None, dry_run: bool) -> None:
+    """Make the edits that defend a Flower app, and show them.
+
+    APP is the folder with its pyproject.toml. Its code and dependencies are left alone, and
+    private files are kept out of its bundle. Safe to repeat.
+    """
+    from fedsafe_plugins.cli.checkup.packages import check_extra
+
+    findings = Findings()
+    for package in ("flwr", "tomlkit"):
+        check_extra(findings, "init", "flower", package)
+    if findings.problems:
+        raise click.ClickException("\n".join(findings.problems))
+
+    from fedsafe_plugins.cli.checkup.flower_app import App
+    from fedsafe_plugins.cli.checkup.flower_edits import plan
+
+    edits = plan(App(app), config)
+    for edit in edits:
+        name = str(app / edit.path.name)
+        old, new = edit.old.splitlines(), edit.new.splitlines()
+        for line in difflib.unified_diff(old, new, name, name, lineterm=""):
+            click.secho(as_text(line), fg=COLOURS.get(line[0]))
+        if not dry_run:
+            _write(edit.path, edit.new)
+        click.echo()
+    if edits and dry_run:
+        click.echo("Nothing was changed. Leave out --dry-run to make these edits.")
+    else:
+        done = "Done." if edits else "Nothing to change."
+        click.echo(f"{done} Next, on the server: fedsafe doctor {as_text(str(app))}")
+
+
+def _write(path: Path, text: str) -> None:
+    """Replace the file in one step, so that a full disk leaves the old one whole."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            new = Path(scratch, "new")
+            new.write_bytes(text.encode())
+            if target.exists():
+                shutil.copymode(target, new)
+            os.replace(new, target)
+    except OSError as error:
+        raise click.ClickException(f"Can't write {path}: {error.strerror}.") from error
