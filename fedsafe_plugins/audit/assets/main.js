@@ -1,0 +1,49 @@
+// Putting the page together.
+
+function roundChart(index, id, trace, tint, yaxis) {
+  const x = index.rounds.number;
+  const look =
+    x.length > MAX_MARKERS
+      ? { mode: "lines", line: { color: color(tint), width: 1, shape: "hvh" } }
+      : { type: "bar", marker: { color: color(tint) } };
+  return plot(byId(id), [{ x, ...look, ...trace }], {
+    xaxis: roundAxis(index),
+    yaxis: { rangemode: "tozero", ...yaxis },
+    hovermode: "x",
+  });
+}
+
+function roundCharts(index) {
+  const { flagged, updates, seconds } = index.rounds;
+  const few = flagged.every((count) => count < 5);
+  const hovertemplate = "%{y} of %{customdata} flagged<extra></extra>";
+  return [
+    roundChart(index, "flagged", { y: flagged, customdata: updates, hovertemplate }, "flagged",
+      few ? { dtick: 1, range: [0, 4.2] } : {}),
+    roundChart(index, "seconds", { y: seconds, hovertemplate: "%{y:.3~s}s<extra></extra>" }, "line",
+      { tickformat: "~s", ticksuffix: "s" }),
+  ];
+}
+
+async function main() {
+  const [index, cells] = await Promise.all([readJson("index"), readBytes("map")]);
+  const clients = new Clients(index);
+  if (index.map.rows) {
+    const map = new TrustMap(index, cells, async (rank, round) => {
+      await clients.choose(rank, round);
+      byId("client").scrollIntoView({ block: "nearest" });
+    });
+    await map.show();
+    await clients.choose(0);
+  } else {
+    byId("map-note").textContent = "No client has replied yet.";
+  }
+  await Promise.all(roundCharts(index));
+  document.body.dataset.ready = "true";
+}
+
+main().catch((error) => {
+  byId("failure").hidden = false;
+  byId("failure").textContent = `The charts failed to load (${error}). Try a current browser.`;
+  throw error;
+});
