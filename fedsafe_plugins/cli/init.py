@@ -1,9 +1,6 @@
 """`fedsafe init`: turn a guard on in a Flower app."""
 
 import difflib
-import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import click
@@ -53,14 +50,10 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    """Replace the file in one step, so that a full disk leaves the old one whole."""
+    from fedsafe_plugins.codec import write_atomically
+
     target = path.resolve()
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            new = Path(scratch, "new")
-            new.write_bytes(text.encode())
-            if target.exists():
-                shutil.copymode(target, new)
-            os.replace(new, target)
-    except OSError as error:
-        raise click.ClickException(f"Can't write {path}: {error.strerror}.") from error
+    mode = target.stat().st_mode if target.exists() else None
+    write_atomically(target, text.encode())
+    if mode:
+        target.chmod(mode)

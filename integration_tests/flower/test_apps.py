@@ -225,6 +225,12 @@ def test_the_run_config_may_hold_a_table(run_app, caplog):
     assert caplog.text.count("fedsafe round 1 (monitor)") == 1
 
 
+def test_the_table_may_hold_tables(run_app):
+    table = {"fedsafe.defenses.name": "trimmed-mean", "fedsafe.defenses.trim": 9}
+    with pytest.raises(ConfigError, match="trimmed-mean: trim = 9"):
+        run_app("older", table)
+
+
 def test_an_app_that_guards_no_round_is_an_error(run_app):
     with pytest.raises(FedSafeError, match="no round guarded"):
         run_app("no strategy", {"fedsafe": "median"})

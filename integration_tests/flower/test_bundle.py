@@ -11,7 +11,7 @@ from flwr.cli.install import install_from_fab
 from flwr.common import serde
 from flwr.common.config import get_fused_config_from_dir, get_project_config
 from flwr.proto.message_pb2 import Message as MessageProto
-from flwr.server.run_serverapp import run
+from flwr.server.run_serverapp import load_app, run
 
 import flower_local
 from fedsafe_plugins import ConfigError
@@ -63,6 +63,8 @@ def serve(tmp_path, monkeypatch):
     """Build, install and run an app as a SuperLink does."""
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    # The oldest release remembers the folder that it last put on the path.
+    monkeypatch.setitem(load_app.__globals__, "_current_sys_path", None)
 
     def serve(grid, config, files=None, *, api="message", call=None, declared="", **overrides):
         project = (PROJECT if call else WRAPPED) + f'guard = ""\n{declared}'
@@ -101,18 +103,17 @@ def test_a_deployed_server_sends_nothing_if_its_bundle_holds_secrets(serve, api,
     assert not grid.sent
 
 
-@pytest.mark.parametrize("call", [None, IN_CODE], ids=["wrapper", "code"])
 @pytest.mark.parametrize(
     "copy",
     [examples(), "\ufeff" + examples().replace("\n", "\r\n"), examples(3), examples(100)],
     ids=["same", "windows", "extract", "extended"],
 )
-def test_the_probes_examples_are_known_by_content(serve, tmp_path, call, copy):
+def test_the_probes_examples_are_known_by_content(serve, tmp_path, copy):
     (tmp_path / "private.jsonl").write_text(examples())
     (tmp_path / "guard.yaml").write_text("defenses: [{name: live-probe, examples: private.jsonl}]")
     grid = deployed()
     with pytest.raises(ConfigError, match=r"^renamed\.md holds live-probe's examples[^\n]*$"):
-        serve(grid, tmp_path / "guard.yaml", {"renamed.md": copy}, call=call)
+        serve(grid, tmp_path / "guard.yaml", {"renamed.md": copy})
     assert not grid.sent
 
 

@@ -31,7 +31,8 @@ def check_app(findings: Findings, folder: Path) -> list[Run]:
         client = app.client()
     guards = _guards(findings, app, server)
     with findings.collecting(), app.bundle() as bundle:
-        for config in [guard.config for guard in guards] or [None]:
+        for guard in guards or (None,):
+            config = guard.config if guard else None
             findings.problems += [leak.message for leak in bundle_leaks(bundle, config)]
         if app.wrapped:
             # A config that is wrong in itself has been reported, and would only fail again.
@@ -40,8 +41,11 @@ def check_app(findings: Findings, folder: Path) -> list[Run]:
         _check_server_only(findings, app, client)
         for guard in guards:
             _check_client(findings, guard, client)
-    older = server and server.uses("flwr.server.strategy")
-    if older and server and not server.uses("flwr.serverapp.strategy"):
+    if (
+        server
+        and server.uses("flwr.server.strategy")
+        and not server.uses("flwr.serverapp.strategy")
+    ):
         return [Run(guard, Host("Flower's older API")) for guard in guards]
     return [Run(guard, Host("Flower", ask_clients=ANY_HOST.ask_clients)) for guard in guards]
 

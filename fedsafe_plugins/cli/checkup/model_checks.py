@@ -38,7 +38,7 @@ def check_model(findings: Findings, guard: Guard, state: State) -> None:
 
 
 def _start(guard: Guard, defenses: dict[str, Plugin], state: State) -> None:
-    bare = {"observers": {}, "drill": None, "output_dir": None, "resume": False}
+    bare: dict[str, object] = {"observers": {}, "drill": None, "output_dir": None, "resume": False}
     trial = Guard(guard.config.model_copy(update={"defenses": defenses, **bare}))
     trial.attach(Host(ask_clients=ANY_HOST.ask_clients))
     trial.instructions(trial.initial_state(state))
