@@ -26,7 +26,8 @@ from fedsafe_hooks import (
     Verdict,
     hookimpl,
 )
-from fedsafe_plugins.client import answer_question, record_evidence
+from fedsafe_plugins.checkpoints import Checkpoint
+from fedsafe_plugins.client import answer_question, record_evidence, withheld_under_opacus
 from fedsafe_plugins.codec import pack, unpack
 from fedsafe_plugins.config import ConfigSource
 from fedsafe_plugins.guard import Guard
@@ -40,6 +41,7 @@ __all__ = [
     "MAX_EVIDENCE_BYTES",
     "Aggregate",
     "Changes",
+    "Checkpoint",
     "ClientUpdate",
     "ConfigError",
     "ConfigSource",
@@ -71,4 +73,5 @@ __all__ = [
     "record_evidence",
     "report_guarded_round",
     "unpack",
+    "withheld_under_opacus",
 ]

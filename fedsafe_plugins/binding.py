@@ -14,16 +14,18 @@ from fedsafe_hooks import (
     Evidence,
     FedSafeError,
     Host,
+    Layout,
     Memory,
     Plugin,
     PluginError,
     Round,
     SkipRound,
-    State,
     Values,
     specs,
 )
+from fedsafe_hooks.context import AskClients
 from fedsafe_hooks.errors import unknown_name
+from fedsafe_plugins.config import Config
 from fedsafe_plugins.screening import evidence_problem
 
 HOOKS = [name for name, spec in vars(specs).items() if hasattr(spec, "fedsafe_spec")]
@@ -45,21 +47,45 @@ class BoundPlugin:
         self.hooks = read_hooks(name, plugin)
         self.memory = Memory()
 
-    def view(self, number: int, global_state: State, seed: int, host: Host) -> Round:
+    def view(self, number: int, layout: Layout, config: Config, ask: AskClients | None) -> Round:
         """The round as this plugin sees it."""
 
         def ask_clients(questions: Mapping[str, Values]) -> dict[str, Evidence]:
-            if not (self.needs.exchange and host.ask_clients):
+            if not (self.needs.exchange and ask):
                 raise ConfigError("to call ask_clients, declare Needs(exchange=True).")
-            answers = host.ask_clients({id_: {self.name: ask} for id_, ask in questions.items()})
+            answers = ask({id_: {self.name: asked} for id_, asked in questions.items()})
             return {
                 id_: answers[id_]
                 for id_ in questions
                 if id_ in answers and not evidence_problem(answers[id_])
             }
 
-        digest = hashlib.sha256(f"{seed}/{number}/{self.name}".encode()).digest()
-        return Round(number, global_state, int.from_bytes(digest[:7], "big"), ask_clients)
+        digest = hashlib.sha256(f"{config.seed}/{number}/{self.name}".encode()).digest()
+        seed = int.from_bytes(digest[:7], "big")
+        return Round(number, layout, seed, ask_clients, config.output_dir)
+
+    def unmet_needs(self, host: Host, enforcing: bool) -> Iterator[str]:
+        """What keeps this plugin from working in a toolkit."""
+        name, needs = self.name, self.needs
+        if host.own_rule and enforcing and "aggregate" in self.hooks:
+            yield (
+                f"{name} is an aggregation rule, and {host.name} runs its own. "
+                "Use a plain averaging algorithm, or list only defenses that score or clip."
+            )
+        if enforcing and (host.clients_per_round or needs.clients) < needs.clients:
+            yield (
+                f"{name} needs {needs.clients} replies a round, and {host.name} has "
+                f"{host.clients_per_round}. Sample more clients, or list another defense."
+            )
+        if host.deployed and "tamper" in self.hooks:
+            yield f"A drill is for simulations, and {host.name} may have real clients. Remove it."
+        for needed, offered, what in (
+            (needs.evidence, host.carries_evidence, "evidence from clients"),
+            (needs.exchange, host.ask_clients, "a second exchange with clients"),
+            (needs.server_model, host.model is not None, "a model on the server"),
+        ):
+            if needed and not offered:
+                yield f"{name} needs {what}, which {host.name} lacks. List another defense."
 
     def call(self, hook: str, **arguments: object) -> Any:
         """Call a hook with the arguments that it names. None if the plugin doesn't have it."""
@@ -67,6 +93,23 @@ class BoundPlugin:
             return None
         with blaming(self.name, hook):
             return call_hook(self.hooks[hook], memory=self.memory, **arguments)
+
+
+def bind(config: Config) -> list[BoundPlugin]:
+    """A config's plugins in the order in which they run, refusing one listed in the wrong place."""
+    defenses, observers = (
+        [BoundPlugin(*pair) for pair in listed.items()]
+        for listed in (config.defenses, config.observers)
+    )
+    if len(rules := [plugin.name for plugin in defenses if "aggregate" in plugin.hooks]) > 1:
+        raise ConfigError(f"{' and '.join(rules)} each aggregate the round. List one of them.")
+    for plugin in observers:
+        if plugin.name in config.defenses or plugin.hooks.keys() - {"start_run", "post_round"}:
+            raise ConfigError(f"{plugin.name} does more than observe. List it under defenses only.")
+    for plugin in defenses:
+        if "tamper" in plugin.hooks:
+            raise ConfigError(f"{plugin.name} stages attacks, which only the config's drill may.")
+    return [*defenses, *observers, *([BoundPlugin("drill", config.drill)] if config.drill else [])]
 
 
 def call_hook(hook: pluggy.HookImpl, **arguments: object) -> Any:

@@ -1,5 +1,6 @@
 """The client's side: running the hooks of whichever defenses the server names."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -8,17 +9,31 @@ import pluggy
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, Training, Values
+from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.binding import blaming, call_hook, read_hooks
 from fedsafe_plugins.discovery import load_plugin
 
 
+def withheld_under_opacus(despite_local_dp: bool) -> bool:
+    """Evidence carries no noise, and would void DP-SGD's guarantee without changing its epsilon."""
+    withheld = "opacus" in sys.modules and not despite_local_dp
+    if withheld:
+        logger.warning("fedsafe: this client uses Opacus, so it sends no evidence unless told to")
+    return withheld
+
+
 @contextmanager
-def record_evidence(instructions: Values, training: Training) -> Iterator[dict[str, Tensor]]:
+def record_evidence(
+    instructions: Values, training: Training, *, despite_local_dp: bool = False
+) -> Iterator[dict[str, Tensor]]:
     """Wrap local training. The dict is full when the block ends; send it with the update.
 
-    `instructions` is what `Guard.instructions` returned on the server.
+    `instructions` is what `Guard.instructions` returned on the server. In a process that has
+    imported Opacus the dict stays empty, unless `despite_local_dp` is set.
     """
     evidence: dict[str, Tensor] = {}
+    if instructions and withheld_under_opacus(despite_local_dp):
+        instructions = {}
     with ExitStack() as stack:
         parts = []
         for name, values in instructions.items():
@@ -27,13 +42,19 @@ def record_evidence(instructions: Values, training: Training) -> Iterator[dict[s
                 recorder = call_hook(hook, instructions=values, training=training)
                 parts.append(stack.enter_context(recorder))
         yield evidence
-    for part in parts:
-        evidence.update(part)
+    # The training itself may have been the first to import Opacus.
+    if parts and not withheld_under_opacus(despite_local_dp):
+        for part in parts:
+            evidence.update(part)
 
 
-def answer_question(question: Values, training: Training) -> dict[str, Tensor]:
-    """Answer one question of `Host.ask_clients`."""
+def answer_question(
+    question: Values, training: Training, *, despite_local_dp: bool = False
+) -> dict[str, Tensor]:
+    """Answer one question of `Host.ask_clients`, with the same care as `record_evidence`."""
     answer: dict[str, Tensor] = {}
+    if withheld_under_opacus(despite_local_dp):
+        return answer
     for name, values in question.items():
         hook = _client_hook(name, "answer_server")
         with blaming(name, "answer_server"):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import FedSafeError, Values
+from fedsafe_plugins.atomic import write_atomically
 
 _TREE = "json"
 _TENSOR = "$tensor"
@@ -61,19 +61,8 @@ def unpack(data: bytes) -> dict[str, Any]:
 
 
 def write_file(path: str | os.PathLike[str], kind: str, version: int, values: Values) -> None:
-    """Write a versioned file atomically: a crash leaves the old one whole."""
-    target = Path(path)
-    data = pack({"format": kind, "version": version, **values})
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".writing-") as scratch:
-            with open(Path(scratch, "new"), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, target)
-    except OSError as error:
-        raise FedSafeError(f"Can't write the {kind} to {target}: {error.strerror}.") from error
+    """Write a versioned file atomically."""
+    write_atomically(Path(path), pack({"format": kind, "version": version, **values}))
 
 
 def read_file(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:

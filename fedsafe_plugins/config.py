@@ -1,74 +1,152 @@
 """The guard's settings, from a name, a list, a mapping or a file."""
 
-import json
 import os
 import reprlib
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-import yaml
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from fedsafe_hooks import ConfigError, Options, Plugin
-from fedsafe_plugins.discovery import load_plugin, name_of
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from fedsafe_hooks import ConfigError, FedSafeError, Options, Plugin, PluginError
+from fedsafe_plugins.audit.observers import Callback
+from fedsafe_plugins.discovery import DRILLS, GROUP, OBSERVERS, load_class, name_of
+from fedsafe_plugins.settings_files import parse_file, unique_keys
 
 ConfigSource = str | os.PathLike[str] | Plugin | Sequence[Any] | Mapping[str, Any] | None
 OptionsT = TypeVar("OptionsT", bound=Options)
 
-MAX_CONFIG_BYTES = 1 << 20
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError("put it in quotes")
+    return str(value)
 
 
-class Config(Options):
-    """Validated settings. `defenses` holds the built plugins by name, in the order listed."""
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int) else value or []
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+
+
+class Overrides(Options):
+    """The operator's say on single clients. In a file, it may be edited during a run."""
+
+    block: Texts = ()
+    trust: Texts = ()
+    names: Annotated[dict[Text, Text], BeforeValidator(lambda names: names or {})] = Field(
+        default_factory=dict
+    )
+
+    @model_validator(mode="after")
+    def _agrees(self) -> "Overrides":
+        if both := set(self.block) & set(self.trust):
+            raise ValueError(f"{min(both)!r} is in both block and trust. Keep it in one.")
+        return self
+
+
+class Config(Overrides):
+    """Validated settings, with the built plugins by name, in the order listed."""
 
     defenses: dict[str, Plugin]
+    observers: dict[str, Plugin] = Field(default_factory=dict)
+    drill: Plugin | None = None
     mode: Literal["enforce", "monitor"] = "enforce"
     output_dir: Path | None = None
     resume: bool = False
+    start_from: Path | None = None
     seed: int = 0
+    include: Texts = ()
+    exclude: Texts = ()
     max_examples_ratio: float | None = Field(default=3.0, ge=1)
+    max_clients: int = Field(default=10_000, ge=1)
+    source: Path | None = None
+    """The file that it came from. Not a setting."""
+
+    @model_validator(mode="after")
+    def _can_resume(self) -> "Config":
+        if self.resume and not self.output_dir:
+            raise ValueError("resume needs output_dir, the folder of the run to go on with.")
+        return self
 
 
 def read_config(source: ConfigSource) -> Config:
-    """Validate a config. Paths inside a file are relative to that file."""
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and _names_a_file(source)):
-        path = Path(source).expanduser()
-        try:
-            return _build_config(parse_file(path), path.absolute().parent)
-        except ConfigError as error:
-            raise ConfigError(f"{path}: {error}") from error
-    return _build_config({} if source is None else source, Path.cwd())
+    """Validate a config, raising once with a line for each problem.
+
+    Paths inside a file are relative to that file.
+    """
+    if not (isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source))):
+        return _build_config({} if source is None else source, None)
+    path = Path(source).expanduser()
+    try:
+        return _build_config(parse_file(path), path.absolute())
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from error
 
 
-def _build_config(source: object, folder: Path) -> Config:
-    settings = _by_option_name(source if isinstance(source, Mapping) else {"defenses": source})
-    settings["defenses"] = _build_plugins(settings.get("defenses", "auto"), folder)
-    config = _build(Config, settings, folder)
-    if config.resume:
-        raise ConfigError("'resume: true' is not supported. Use Guard.save and Guard.load.")
+def read_overrides(path: Path) -> Overrides:
+    """Read only the block list, the trust list and the names of a config file."""
+    settings = _settings(parse_file(path))
+    # A misspelt `block` must not pass for an empty one.
+    ignored = Config.model_fields.keys() - Overrides.model_fields.keys()
+    return Overrides(**{key: value for key, value in settings.items() if key not in ignored})
+
+
+def _build_config(content: object, file: Path | None) -> Config:
+    settings, problems = _settings(content), list[str]()
+    folder = file.parent if file else Path.cwd()
+    if "source" in settings:
+        problems.append("'source' is not a setting. Remove it.")
+    built: dict[str, Any] = {
+        "defenses": _build_plugins(GROUP, settings.get("defenses", "auto"), folder, problems),
+        "observers": _build_plugins(OBSERVERS, settings.get("observers") or [], folder, problems),
+        "drill": None,
+        "source": file,
+    }
+    if (drill := settings.get("drill")) is not None:
+        with _collecting(problems):
+            options = drill if isinstance(drill, Mapping) else {"attack": drill}
+            built["drill"] = _build_plugin(DRILLS, {**options, "name": "drill"}, folder)[1]
+    with _collecting(problems):
+        config = _build(Config, settings | built, folder)
+    if problems:
+        raise ConfigError("\n".join(problems))
     return config
 
 
-def _build_plugins(listed: object, folder: Path) -> dict[str, Plugin]:
+@contextmanager
+def _collecting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except PluginError:
+        raise
+    except FedSafeError as error:
+        problems.append(str(error))
+
+
+def _build_plugins(
+    group: str, listed: object, folder: Path, problems: list[str]
+) -> dict[str, Plugin]:
     if isinstance(listed, str):
         listed = listed.split(",")
     plugins: dict[str, Plugin] = {}
     for entry in listed if isinstance(listed, Sequence) else [listed]:
-        name, plugin = _build_plugin(entry, folder)
-        if name in plugins:
-            raise ConfigError(f"{name!r} is listed twice. List it once.")
-        plugins[name] = plugin
+        with _collecting(problems):
+            if group == OBSERVERS and callable(entry):
+                entry = Callback(function=entry)
+            name, plugin = _build_plugin(group, entry, folder)
+            if name in plugins:
+                raise ConfigError(f"{name!r} is listed twice. List it once.")
+            plugins[name] = plugin
     return plugins
 
 
-def _build_plugin(entry: object, folder: Path) -> tuple[str, Plugin]:
+def _build_plugin(group: str, entry: object, folder: Path) -> tuple[str, Plugin]:
     if isinstance(entry, Plugin):
         return name_of(type(entry)), entry
     options = _by_option_name(entry) if isinstance(entry, Mapping) else {"name": entry}
@@ -79,7 +157,7 @@ def _build_plugin(entry: object, folder: Path) -> tuple[str, Plugin]:
             "{name: trimmed-mean, trim: 0.2}, or an instance of a Plugin subclass."
         )
     name = name.strip().lower().replace("_", "-")
-    plugin = load_plugin(name)
+    plugin = load_class(group, name, Plugin)
     try:
         return name, _build(plugin, options, folder)
     except ConfigError as error:
@@ -97,51 +175,15 @@ def _build(kind: type[OptionsT], options: dict[str, Any], folder: Path) -> Optio
     return kind(**options)
 
 
+def _settings(content: object) -> dict[str, Any]:
+    return _by_option_name(content if isinstance(content, Mapping) else {"defenses": content})
+
+
 def _by_option_name(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    return _unique([(str(key).lower().replace("-", "_"), value) for key, value in settings.items()])
+    return unique_keys(
+        [(str(key).strip().lower().replace("-", "_"), value) for key, value in settings.items()]
+    )
 
 
-def _unique(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Parsers keep the last of two equal keys, which would drop a defense without a word."""
-    settings = {}
-    for key, value in pairs:
-        if key in settings:
-            raise ConfigError(f"{reprlib.repr(key)} is set twice. Keep one.")
-        settings[key] = value
-    return settings
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _unique([(key.value, None) for key, _ in node.value])
-        return super().construct_mapping(node, deep)
-
-
-def _names_a_file(text: str) -> bool:
+def _is_path(text: str) -> bool:
     return "." in text or "/" in text
-
-
-def parse_file(path: Path) -> object:
-    """Read a YAML, TOML or JSON file of settings."""
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ConfigError(f"A config may hold at most {MAX_CONFIG_BYTES:,} bytes.")
-        text = path.read_text(encoding="utf-8-sig")
-        match path.suffix.lower():
-            case ".yaml" | ".yml":
-                content = yaml.load(text, _UniqueKeyLoader)
-            case ".toml":
-                content = tomllib.loads(text) or None
-            case ".json":
-                content = json.loads(text.strip() or "null", object_pairs_hook=_unique)
-            case _:
-                raise ConfigError("A config file must end in .yaml, .yml, .toml or .json.")
-    except OSError as error:
-        raise ConfigError(f"Can't read the config: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError("The config is not UTF-8 text. Save it as UTF-8.") from error
-    except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
-        raise ConfigError(f"The config doesn't parse: {error}") from error
-    if content is None:
-        raise ConfigError("The config is empty. Write your settings into it.")
-    return content

@@ -8,6 +8,8 @@ from fedsafe_hooks import ConfigError, Plugin, PluginError
 from fedsafe_hooks.errors import unknown_name
 
 GROUP = "fedsafe.defenses"
+OBSERVERS = "fedsafe.observers"
+DRILLS = "fedsafe.drills"
 BaseT = TypeVar("BaseT")
 
 

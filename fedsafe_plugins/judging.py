@@ -1,11 +1,9 @@
 """One round, from replies to outcome."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 import fedsafe_plugins.screening as screening
@@ -17,61 +15,23 @@ from fedsafe_hooks import (
     ConfigError,
     Evidence,
     Host,
+    Layout,
     NoUpdate,
     Outcome,
     PluginError,
     Round,
+    Score,
     SkipRound,
-    State,
 )
 from fedsafe_plugins.binding import JUDGING_HOOKS, BoundPlugin
 from fedsafe_plugins.config import Config
+from fedsafe_plugins.roster import RollCall
+from fedsafe_plugins.survivors import Survivors
 from fedsafe_plugins.tally import Tally
 
 
 class TooFewClients(SkipRound):
     """The round is too small for a listed defense."""
-
-
-@dataclass(frozen=True)
-class _Survivors:
-    """The clients that shape the new state, each weighing `counts[i]`."""
-
-    changes: Changes
-    counts: list[float]
-    transformed: bool = False
-    change: Tensor | None = None
-
-    def shares(self) -> Tensor:
-        counts = torch.tensor(self.counts, dtype=torch.float64)
-        return counts / counts.sum()
-
-    def state(self) -> dict[str, Tensor]:
-        layout = self.changes.layout
-        if not self.changes:
-            return OrderedDict(
-                (key, old.detach().clone()) for key, old in layout.global_state.items()
-            )
-        buffers = {
-            key: torch.stack(
-                [update.state[key].to(old.device, torch.int64) for update in self.changes.updates]
-            )
-            .median(dim=0)
-            .values
-            for key, old in layout.global_state.items()
-            if key not in layout.columns
-        }
-        change = self.changes.weighted_sum(self.shares()) if self.change is None else self.change
-        return layout.apply(change, buffers)
-
-    def updates(self) -> list[ClientUpdate]:
-        updates = []
-        for i, update in enumerate(self.changes.updates):
-            state = update.state
-            if self.transformed:
-                state = self.changes.layout.apply(self.changes.row(i), state)
-            updates.append(replace(update, state=state, num_examples=self.counts[i]))
-        return updates
 
 
 class Judgement:
@@ -84,31 +44,40 @@ class Judgement:
         self._host = host
         self._plugins = plugins
         self._has_applied = has_applied
-        self.too_small = False
+        self._judges = [plugin for plugin in plugins if JUDGING_HOOKS & plugin.hooks.keys()]
+        self.stuck = False
+        """The round was skipped for a cause that lies in the set-up, and will likely recur."""
 
-    def run(
-        self, number: int, global_state: State, replies: Sequence[ClientUpdate | NoUpdate]
-    ) -> Outcome:
+    def run(self, number: int, layout: Layout, roll: RollCall) -> Outcome:
         """Judge the replies."""
         started = time.perf_counter()
-        changes, dropped = self._screen(global_state, replies)
-        tally = Tally(changes.ids, dropped)
+        received, dropped = self._screen(layout, roll.replies)
+        changes, drilled = received, {}
+        for drill in self._having("tamper") if received else ():
+            attacks = drill.call("tamper", round=self._plugins[drill], changes=received)
+            drilled = {update.client_id: update for update in attacks}
+            replies = [drilled.get(update.client_id, update) for update in received.updates]
+            changes, dropped = self._screen(layout, [*replies, *dropped])
+        tally = Tally(changes.ids, dropped, roll.trusted)
+        if blocked := roll.blocked.intersection(changes.ids):
+            tally.add("operator", dict.fromkeys(blocked, Score(0, "blocked")))
+            changes = changes.select([i for i, id_ in enumerate(changes.ids) if id_ not in blocked])
         skip_reason = None
         try:
             if not changes:
-                raise SkipRound(_nobody_left(dropped))
+                raise self._nobody_left(dropped, bool(blocked))
             self._check_needs(changes)
             survivors = self._aggregate(self._transform(self._score(changes, tally), tally), tally)
         except SkipRound as skip:
             skip_reason = str(skip)
-            self.too_small = isinstance(skip, TooFewClients)
-            survivors = _Survivors(changes.select([]), [])
+            self.stuck = isinstance(skip, TooFewClients)
+            survivors = Survivors(changes.select([]), [])
         enforced = self._config.mode == "enforce"
         if not enforced:
-            survivors = _Survivors(changes, _claimed(changes))
+            survivors = Survivors(received, _claimed(received))
         return Outcome(
             number=number,
-            verdicts=tally.verdicts(),
+            verdicts=tally.verdicts(roll.connections, drilled),
             shares=dict(zip(survivors.changes.ids, survivors.shares().tolist(), strict=True)),
             skip_reason=skip_reason,
             enforced=enforced,
@@ -118,10 +87,10 @@ class Judgement:
         )
 
     def _screen(
-        self, global_state: State, replies: Sequence[ClientUpdate | NoUpdate]
+        self, layout: Layout, replies: Sequence[ClientUpdate | NoUpdate]
     ) -> tuple[Changes, list[NoUpdate]]:
-        layout = screening.layout_of(global_state)
-        passed, dropped = screening.screen_form(global_state, replies, self._check_evidence)
+        global_state, judges = layout.global_state, self._judges
+        passed, dropped = screening.screen_form(layout, replies, self._check_evidence)
         changes = Changes(layout, passed)
         if not passed:
             if not self._has_applied and screening.looks_masked(global_state, replies):
@@ -130,7 +99,6 @@ class Judgement:
                     "aggregation, where single updates are hidden. Send plain updates to be judged."
                 )
             return changes, dropped
-        judges = [plugin for plugin in self._plugins if JUDGING_HOOKS & plugin.hooks.keys()]
         if any(plugin.needs.gram for plugin in judges):
             _ = changes.gram
         elif len(judges) == 1 and judges[0].needs.per_coordinate:
@@ -139,7 +107,7 @@ class Judgement:
             # Nobody will ask for norms, and a bad value also shows in the mean, which is kept:
             # a clean round reads each update once.
             counts = screening.capped_counts(_claimed(changes), self._config.max_examples_ratio)
-            shares = _Survivors(changes, counts).shares()
+            shares = Survivors(changes, counts).shares()
             if changes.weighted_sum(shares).norm() <= screening.MAX_NORM * shares.min() / 2:
                 return changes, dropped
         changes, unusable = screening.screen_values(changes)
@@ -171,7 +139,7 @@ class Judgement:
                     raise SkipRound(problem)
                 raise ConfigError(f"{problem}. Attach it on the clients, or list another defense.")
 
-    def _score(self, changes: Changes, tally: Tally) -> _Survivors:
+    def _score(self, changes: Changes, tally: Tally) -> Survivors:
         counts = screening.capped_counts(_claimed(changes), self._config.max_examples_ratio)
         for update, count in zip(changes.updates, counts, strict=True):
             if count < update.num_examples:
@@ -202,9 +170,10 @@ class Judgement:
         ]
         if not kept or max(trust) < FLAG_BELOW:
             raise SkipRound("every client was flagged")
-        return _Survivors(changes.select(kept), [counts[i] * trust[i] for i in kept])
+        weights = [counts[i] * trust[i] for i in kept]
+        return Survivors(changes.select(kept), weights, defended=bool(self._judges))
 
-    def _transform(self, survivors: _Survivors, tally: Tally) -> _Survivors:
+    def _transform(self, survivors: Survivors, tally: Tally) -> Survivors:
         for plugin in self._having("pre_aggregate"):
             changes = self._call(plugin, "pre_aggregate", tally, changes=survivors.changes)
             if not (
@@ -219,7 +188,7 @@ class Judgement:
                 survivors = replace(survivors, changes=changes, transformed=True)
         return survivors
 
-    def _aggregate(self, survivors: _Survivors, tally: Tally) -> _Survivors:
+    def _aggregate(self, survivors: Survivors, tally: Tally) -> Survivors:
         layout = survivors.changes.layout
         for rule in self._having("aggregate"):
             change = self._call(
@@ -247,6 +216,17 @@ class Judgement:
             survivors = replace(survivors, change=change.detach())
         return survivors
 
+    def _nobody_left(self, dropped: Sequence[NoUpdate], any_blocked: bool) -> SkipRound:
+        if any_blocked:
+            return SkipRound("every usable reply is from a blocked client")
+        if not dropped:
+            return SkipRound("no replies came")
+        # If no reply has ever fitted, the clients and the server don't agree on the model.
+        misfit = not self._has_applied and all(reply.status == "rejected" for reply in dropped)
+        return (TooFewClients if misfit else SkipRound)(
+            f"no reply was usable (client {dropped[0].client_id!r}: {dropped[0].reason})"
+        )
+
     def _having(self, hook: str) -> list[BoundPlugin]:
         return [plugin for plugin in self._plugins if hook in plugin.hooks]
 
@@ -272,9 +252,3 @@ def _require_clients(plugin: BoundPlugin, changes: Changes) -> None:
         raise TooFewClients(
             f"{plugin.name} needs {plugin.needs.clients} usable replies, and has {len(changes)}"
         )
-
-
-def _nobody_left(dropped: Sequence[NoUpdate]) -> str:
-    if not dropped:
-        return "no replies came"
-    return f"no reply was usable (client {dropped[0].client_id!r}: {dropped[0].reason})"

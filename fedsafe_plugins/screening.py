@@ -2,13 +2,14 @@
 
 import reprlib
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedsafe_hooks import Changes, ClientUpdate, ConfigError, Evidence, Layout, NoUpdate, State
+from fedsafe_hooks import Changes, ClientUpdate, Evidence, Layout, NoUpdate, State
 
 MAX_EVIDENCE_BYTES = 16 << 20
 MAX_EVIDENCE_ENTRIES = 64
@@ -27,23 +28,8 @@ _short.maxstring = 120
 _short.maxlist = 3
 
 
-def layout_of(global_state: State) -> Layout:
-    """Lay out the global state, refusing one that the guard can't judge."""
-    if not isinstance(global_state, Mapping):
-        raise ConfigError("The global state must map names to tensors, as state_dict() does.")
-    for key, tensor in global_state.items():
-        if not _is_dense(tensor):
-            raise ConfigError(
-                f"{key!r} in the global state is not a dense real torch tensor. "
-                "Convert it, or leave it out of the shared state."
-            )
-    if not any(tensor.is_floating_point() and tensor.numel() for tensor in global_state.values()):
-        raise ConfigError("The global state has no floating-point values, so nothing to defend.")
-    return Layout(global_state)
-
-
 def screen_form(
-    global_state: State,
+    layout: Layout,
     replies: Sequence[ClientUpdate | NoUpdate],
     check_evidence: Callable[[Evidence], str | None],
 ) -> tuple[list[ClientUpdate], list[NoUpdate]]:
@@ -54,9 +40,14 @@ def screen_form(
     by_id: dict[str, list[ClientUpdate | NoUpdate]] = {}
     for reply in replies:
         by_id.setdefault(str(reply.client_id), []).append(reply)
-    expected = {key: (tensor.shape, tensor.dtype) for key, tensor in global_state.items()}
+    expected = {key: (tensor.shape, tensor.dtype) for key, tensor in layout.global_state.items()}
+    excluded = {key: layout.global_state[key] for key in layout.excluded}
     passed, dropped = [], []
     for id_, (reply, *repeats) in sorted(by_id.items()):
+        state: Any = getattr(reply, "state", None)
+        # A client may keep an excluded tensor to itself, which counts as leaving it unchanged.
+        if excluded and isinstance(state, Mapping):
+            state = {**excluded, **state}
         if repeats:
             dropped.append(NoUpdate(id_, "rejected", f"{len(repeats) + 1} replies carry this id"))
         elif isinstance(reply, NoUpdate):
@@ -65,13 +56,14 @@ def screen_form(
             dropped.append(NoUpdate(id_, "idle", "trained on no examples"))
         elif problem := (
             _count_problem(reply.num_examples)
-            or _state_problem(reply.state, expected)
+            or _state_problem(state, expected)
+            or _size_problem(state, excluded)
             or evidence_problem(reply.evidence)
             or (check_evidence(reply.evidence) if reply.evidence else None)
         ):
             dropped.append(NoUpdate(id_, "rejected", problem))
         else:
-            passed.append(ClientUpdate(id_, reply.state, float(reply.num_examples), reply.evidence))
+            passed.append(ClientUpdate(id_, state, float(reply.num_examples), reply.evidence))
     return passed, dropped
 
 
@@ -102,7 +94,7 @@ def looks_masked(global_state: State, replies: Sequence[ClientUpdate | NoUpdate]
     return len(states) > 1 and all(
         isinstance(state, Mapping)
         and state.keys() == global_state.keys()
-        and all(_is_dense(tensor) and not tensor.is_floating_point() for tensor in state.values())
+        and all(is_dense(tensor) and not tensor.is_floating_point() for tensor in state.values())
         for state in states
     )
 
@@ -116,7 +108,7 @@ def evidence_problem(evidence: object) -> str | None:
     if len(evidence) > MAX_EVIDENCE_ENTRIES:
         return f"its evidence has more than {MAX_EVIDENCE_ENTRIES} entries"
     for name, value in evidence.items():
-        if not (isinstance(name, str) and _is_dense(value)):
+        if not (isinstance(name, str) and is_dense(value)):
             return f"its evidence {_short.repr(name)} is not a named, dense tensor"
     size = sum(value.numel() * value.element_size() for value in evidence.values())
     if size > MAX_EVIDENCE_BYTES:
@@ -135,6 +127,12 @@ def _count_problem(count: float) -> str | None:
     return None
 
 
+def _size_problem(state: State, keys: Iterable[str]) -> str | None:
+    """For tensors without columns, whose values no norm shows."""
+    odd = (key for key in keys if not state[key].double().norm() <= MAX_NORM)
+    return next((f"{key!r} holds NaN, infinity or an absurd value" for key in odd), None)
+
+
 def _state_problem(
     state: object, expected: Mapping[str, tuple[torch.Size, torch.dtype]]
 ) -> str | None:
@@ -143,10 +141,13 @@ def _state_problem(
     if state.keys() != expected.keys():
         missing = [key for key in expected if key not in state]
         extra = [key for key in state if key not in expected]
-        return f"its keys differ: missing {_short.repr(missing)}, unexpected {_short.repr(extra)}"
+        problem = f"its keys differ: missing {_short.repr(missing)}"
+        if extra:
+            return f"{problem}, unexpected {_short.repr(extra)}"
+        return f"{problem} (if clients keep these to themselves, list them under `exclude`)"
     for key, (shape, dtype) in expected.items():
         tensor = state[key]
-        if not _is_dense(tensor):
+        if not is_dense(tensor):
             return f"{key!r} is not a dense real tensor"
         if tensor.shape != shape:
             return f"{key!r} has shape {_short.repr(tuple(tensor.shape))}, not {tuple(shape)}"
@@ -158,7 +159,8 @@ def _state_problem(
     return None
 
 
-def _is_dense(tensor: object) -> bool:
+def is_dense(tensor: object) -> bool:
+    """Whether something is a tensor that can be read and summed."""
     return (
         isinstance(tensor, Tensor)
         and tensor.dtype in _KINDS

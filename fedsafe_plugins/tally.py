@@ -2,10 +2,12 @@
 
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from numbers import Real
 
 from fedsafe_hooks import FLAG_BELOW, NoUpdate, PluginError, Score, Verdict
+from fedsafe_plugins.roster import MAX_ID_LENGTH
 
 _FULL_TRUST = Score(1)
 
@@ -13,7 +15,10 @@ _FULL_TRUST = Score(1)
 class Tally:
     """The findings of one round, by client id."""
 
-    def __init__(self, judged: Iterable[str], dropped: Iterable[NoUpdate]) -> None:
+    def __init__(
+        self, judged: Iterable[str], dropped: Iterable[NoUpdate], trusted: Container[str]
+    ) -> None:
+        self._trusted = trusted
         self._dropped = list(dropped)
         self._scores: dict[str, dict[str, Score]] = {id_: {} for id_ in judged}
         self._reasons: dict[str, list[str]] = {id_: [] for id_ in self._scores}
@@ -44,19 +49,31 @@ class Tally:
             )
 
     def weight(self, client_id: str) -> float:
-        """The product of the weights so far."""
+        """The product of the weights so far, unless the operator overrules them."""
+        return 1.0 if client_id in self._trusted else self._product(client_id)
+
+    def _product(self, client_id: str) -> float:
         return math.prod([score.weight for score in self._scores[client_id].values()], start=1.0)
 
-    def verdicts(self) -> dict[str, Verdict]:
+    def verdicts(
+        self, connections: Mapping[str, str], drilled: Container[str]
+    ) -> dict[str, Verdict]:
         """One verdict for every reply, in order of id."""
-        verdicts = {
-            id_: Verdict("judged", self.weight(id_), tuple(self._reasons[id_]), scores)
-            for id_, scores in self._scores.items()
-        }
+        verdicts = {}
+        for id_, scores in self._scores.items():
+            weight, reasons = self.weight(id_), self._reasons[id_]
+            if id_ in self._trusted and self._product(id_) < 1:
+                reasons = [*reasons, "operator: trusted, which overrules the defenses"]
+            verdicts[id_] = Verdict("judged", weight, tuple(reasons), scores)
         for reply in self._dropped:
             blamed = reply.status == "rejected"
             reason = f"{'screening' if blamed else reply.status}: {reply.reason}"
             verdicts[reply.client_id] = Verdict(reply.status, 0.0 if blamed else 1.0, (reason,))
+        for id_, connection in connections.items():
+            if id_ in drilled:
+                verdicts[id_] = replace(verdicts[id_], drilled=True)
+            if connection != id_ and len(connection) <= MAX_ID_LENGTH:
+                verdicts[id_] = replace(verdicts[id_], connection=connection)
         return dict(sorted(verdicts.items()))
 
 

@@ -22,7 +22,12 @@ def server_training(state):
 
 @parametrize_with_checks(
     [
-        *(name for name in installed_names() if name not in {*FOR_LORA, "fltrust"}),
+        *(
+            name
+            for name in installed_names()
+            if name not in {*FOR_LORA, "fltrust", "validation-gate"}
+        ),
+        {"name": "validation-gate", "evaluate": lambda state: state["0.bias"].float().norm() + 1},
         {"name": "fltrust", "train": server_training},
         {"name": "fedrace", "rule": "paper"},
     ]

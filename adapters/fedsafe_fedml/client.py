@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedsafe_fedml import wire
-from fedsafe_fedml.setups import check_setup, sends_evidence
+from fedsafe_fedml.setups import check_setup, consents, sends_evidence
 from fedsafe_plugins import Evidence, Installation, Training, Values, record_evidence
 
 
@@ -15,13 +15,16 @@ class Recorder:
         self.instructions: Values = {}
         self.evidence: Evidence = {}
         self._trainer = trainer
+        self._consents = consents(args)
         if sends_evidence(args):
             installation.wrap(trainer, "train", self._train)
 
     def _train(self, stock: Callable[..., Any], train_data: Any, *rest: Any) -> Any:
         instructions, self.instructions = self.instructions, {}
         training = Training(self._trainer.model, batches=train_data)
-        with record_evidence(instructions, training) as self.evidence:
+        with record_evidence(
+            instructions, training, despite_local_dp=self._consents
+        ) as self.evidence:
             return stock(train_data, *rest)
 
 
@@ -37,13 +40,25 @@ def build_client(
     check_setup(args)
     installation.act_as_client()
     stock(manager, args, worker, *rest)
-    trainer = worker.trainer.trainer if args.training_type == "cross_silo" else worker.trainer
-    recorder = Recorder(installation, args, trainer)
+    cross_silo = args.training_type == "cross_silo"
+    recorder = Recorder(installation, args, (worker.trainer if cross_silo else worker).trainer)
+    first_round = 0
 
     def receive(stock: Callable[..., None], kind: object, message: Any) -> None:
+        nonlocal first_round
+        first_round = message.get(wire.FIRST_ROUND) or 0
         if wire.has_model(message):
             recorder.instructions = wire.decode(message.get(wire.FIELD))
         stock(kind, message)
+        # An MPI client looks for the run's end only from its second round on.
+        if not cross_silo and first_round == args.comm_round - 1 > 0:
+            manager.finish()
+
+    def train(stock: Callable[[int], Any], round_idx: int) -> Any:
+        # The first message sets a client's count to 0, also in a resumed run.
+        if first_round:
+            round_idx = (manager if cross_silo else args).round_idx = first_round
+        return stock(round_idx)
 
     def send(stock: Callable[..., None], message: Any) -> None:
         if wire.has_model(message):
@@ -52,3 +67,4 @@ def build_client(
 
     installation.wrap(manager, "receive_message", receive)
     installation.wrap(manager, "send_message", send)
+    installation.wrap(worker, "train", train)

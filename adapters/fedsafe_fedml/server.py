@@ -36,6 +36,7 @@ def build_server(
     # Whatever can be refused comes before FedML opens its connections.
     server = _Server(installation, build_guard(args, config), args, inbox)
     stock(manager, args, inbox, *rest)
+    args.round_idx = server.first_round
     installation.wrap(manager, "send_message", server.send)
     installation.wrap(manager, "receive_message", server.receive)
     installation.wrap(manager, "finish", server.finish)
@@ -54,7 +55,9 @@ class _Server:
         self._inbox = inbox
         self._cross_silo = args.training_type == "cross_silo"
         self._host = describe_host(args, inbox.aggregator, model=inbox.aggregator.model)
-        self._rounds = Rounds(installation, guard, self._host, inbox.aggregator)
+        self._rounds = Rounds(installation, guard, self._host, inbox.aggregator, inbox)
+        # Only a round's end stops the clients, so a run that is complete repeats its last, idly.
+        self.first_round: int = min(self._rounds.resumed_after, args.comm_round - 1)
         self._instructions = wire.encode(self._rounds.instructions)
         self._senders: Sequence[int] = (
             json.loads(args.client_id_list) if self._cross_silo else range(1, args.worker_num)
@@ -71,6 +74,8 @@ class _Server:
             receiver = message.get_receiver_id()
             self._ids[receiver] = str(receiver if self._cross_silo else message.get("client_idx"))
             message.add(wire.FIELD, self._instructions)
+            if self._args.round_idx == self.first_round > 0:
+                message.add(wire.FIRST_ROUND, self.first_round)
         stock(message)
 
     def receive(self, stock: Callable[..., None], kind: object, message: Any) -> None:
@@ -87,14 +92,17 @@ class _Server:
         self._guard.finish()
 
     def aggregate(self, stock: Callable[[], Any]) -> Any:
+        if self._args.round_idx < self._rounds.resumed_after:
+            return self._unchanged()
         if runs_own_security(self._args):
             self._attack()
         outcome = self._rounds.judge(starmap(self._reply, enumerate(self._senders)))
         result = self._enforce(stock, outcome) if self._guard.enforcing else stock()
         self._evidence, self._instructions = {}, None
+        # What goes out, and not `get_model_params()`, which may read an older checkpoint.
+        self._rounds.commit(state := result[0] if self._cross_silo else result)
         if self._args.round_idx + 1 < self._args.comm_round:
-            # What goes out, and not `get_model_params()`, which may read an older checkpoint.
-            self._rounds.begin(result[0] if self._cross_silo else result)
+            self._rounds.begin(state)
             self._instructions = wire.encode(self._rounds.instructions)
         return result
 
@@ -108,7 +116,7 @@ class _Server:
 
     def _enforce(self, stock: Callable[[], Any], outcome: Outcome) -> Any:
         if outcome.skipped:
-            return (self._rounds.sent, [], []) if self._cross_silo else self._rounds.sent
+            return self._unchanged()
         slots = {self._ids[sender]: slot for slot, sender in enumerate(self._senders)}
         if self._host.own_rule:
             survivors = sorted(outcome.survivors, key=lambda update: slots[update.client_id])
@@ -122,6 +130,9 @@ class _Server:
             return stock()
         finally:
             setattr(self._inbox, size, len(slots))
+
+    def _unchanged(self) -> Any:
+        return (self._rounds.sent, [], []) if self._cross_silo else self._rounds.sent
 
     def _attack(self) -> None:
         attacker, inbox = self._attacker.get_instance(), self._inbox

@@ -97,6 +97,8 @@ def describe_host(args: Any, aggregator: Any, **offers: Any) -> Host:
         own_rule=bool(own_rules),
         carries_evidence=sends_evidence(args),
         clients_per_round=args.client_num_per_round,
+        commits=True,
+        deployed=args.training_type != "simulation",
         **offers,
     )
 
@@ -110,7 +112,12 @@ def runs_own_security(args: Any) -> bool:
 
 def sends_evidence(args: Any) -> bool:
     """Local DP noises the update and not the evidence, which therefore needs consent."""
-    return _dp(args) in (None, "cdp") or getattr(args, EVIDENCE_UNDER_DP, False) is True
+    return _dp(args) in (None, "cdp") or consents(args)
+
+
+def consents(args: Any) -> bool:
+    """Whether the user has asked for evidence in spite of local DP."""
+    return getattr(args, EVIDENCE_UNDER_DP, False) is True
 
 
 def _dp(args: Any) -> str | None:

@@ -8,7 +8,7 @@ import torch
 
 from fedsafe_fedml.client import Recorder
 from fedsafe_fedml.rounds import Rounds
-from fedsafe_fedml.setups import build_guard, check_setup, describe_host
+from fedsafe_fedml.setups import build_guard, check_setup, consents, describe_host
 from fedsafe_plugins import (
     ClientUpdate,
     ConfigSource,
@@ -55,14 +55,17 @@ class _Simulation:
         self._trainer = api.model_trainer
         self._guard = guard
         host = describe_host(api.args, aggregator, model=self._trainer.model, ask_clients=self._ask)
-        self._rounds = Rounds(installation, guard, host, self._trainer)
+        self._rounds = Rounds(installation, guard, host, self._trainer, api)
         self._recorder = Recorder(installation, api.args, self._trainer)
         self._trained: list[tuple[str, Evidence, State | None]] = []
         self._skipped = False
+        # FedML always counts from 0. A resumed run passes through its done rounds idly.
+        self._idle = False
         self._has_server_step = api.args.federated_optimizer == "FedOpt"
         installation.wrap(api, "train", self._run)
         installation.wrap(api, "_client_sampling", self._sample)
         installation.wrap(api, "_aggregate", self._aggregate)
+        installation.wrap(api, "_local_test_on_all_clients", self._test)
         for client in api.client_list:
             installation.wrap(client, "train", self._train)
         if self._has_server_step:
@@ -70,15 +73,25 @@ class _Simulation:
 
     def _run(self, stock: Callable[[], None]) -> None:
         stock()
+        if not self._idle:
+            self._rounds.commit(self._trainer.get_model_params())
         self._guard.finish()
 
     def _sample(self, stock: Callable[..., Any], round_idx: int, *sizes: int) -> Any:
-        if round_idx:
-            self._rounds.begin(self._trainer.get_model_params())
+        self._idle = round_idx < self._rounds.resumed_after
+        if round_idx > self._rounds.resumed_after:
+            self._rounds.commit(state := self._trainer.get_model_params())
+            self._rounds.begin(state)
         self._trained = []
         return stock(round_idx, *sizes)
 
+    def _test(self, stock: Callable[[int], None], round_idx: int) -> None:
+        if round_idx + 1 >= self._rounds.resumed_after:
+            stock(round_idx)
+
     def _train(self, stock: Any, start: State) -> Any:
+        if self._idle:
+            return {}
         # FedML's "global" state can be the live model, which the last client has just trained.
         # An excluded client would then reach the result through those who came after it.
         sent, stray_start = self._rounds.sent, None
@@ -92,6 +105,9 @@ class _Simulation:
         return state
 
     def _aggregate(self, stock: Callable[..., State], pairs: list[tuple[float, State]]) -> State:
+        self._skipped = self._idle
+        if self._idle:
+            return self._rounds.conform(self._rounds.sent, copy=True)
         outcome = self._rounds.judge(
             ClientUpdate(client_id, self._own_step(state, stray_start), count, evidence)
             for (client_id, evidence, stray_start), (count, state) in zip(
@@ -124,7 +140,11 @@ class _Simulation:
         self._trainer.set_model_params(self._rounds.sent)
         model, data = self._trainer.model, self._api.train_data_local_dict
         answers: dict[str, Evidence] = {
-            client_id: answer_question(question, Training(model, data[int(client_id)]))
+            client_id: answer_question(
+                question,
+                Training(model, data[int(client_id)]),
+                despite_local_dp=consents(self._api.args),
+            )
             for client_id, question in questions.items()
         }
         self._trainer.set_model_params(live)

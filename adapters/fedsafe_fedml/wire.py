@@ -9,6 +9,7 @@ from typing import Any
 from fedsafe_plugins import FedSafeError, Values, pack, unpack
 
 FIELD = "fedsafe"
+FIRST_ROUND = "fedsafe_first_round"
 MODEL = "model_params"
 
 

@@ -1,8 +1,8 @@
 """What both of Flower's strategy APIs share: judging a round, and what the strategy is handed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch import Tensor
 from fedsafe_flower._metrics import is_count, logger, mend
 from fedsafe_flower._quirks import for_privacy, for_qfedavg
 from fedsafe_flower._reply import Native, Reply
-from fedsafe_flower._seams import called_by, is_a
+from fedsafe_flower._resume import match_nodes, restore_server_state, server_state
+from fedsafe_flower._seams import called_by, is_a, is_simulation, simulated_nodes
 from fedsafe_flower._strategies import CENTRAL_DP, Traits
 from fedsafe_flower._wire import Arrays, decode, encode, unpack_evidence
 from fedsafe_plugins import (
@@ -21,6 +22,7 @@ from fedsafe_plugins import (
     Host,
     NoUpdate,
     Outcome,
+    State,
     capped_counts,
     pack,
 )
@@ -43,22 +45,81 @@ class Adapter:
         self.traits = Traits(strategy, self.AGGREGATE)
         self.traits.refuse_unsound(guard)
         name = f"Flower's {type(strategy).__name__} ({self.API})"
-        guard.attach(Host(name, own_rule=not self.traits.averages, **offers))
+        self._host = Host(name, own_rule=not self.traits.averages, commits=True, **offers)
+        guard.attach(self._host)
         self.sent: Arrays = {}
         self.sampled: set[str] = set()
         self._state: dict[str, Tensor] = {}
         self._integers: set[str] = set()
         self._applied = False
+        self._link: object = None
+        self._earlier_ids: dict[str, str] = {}
         for method in self.METHODS:
             own = getattr(strategy, method)
             setattr(strategy, method, update_wrapper(partial(getattr(self, method), own), own))
         strategy.fedsafe_guard = guard
 
-    def first_arrays(self, arrays: Arrays) -> Arrays | None:
-        """The arrays that a defense wants the run to start from, if not these."""
+    @cached_property
+    def resumed_after(self) -> int:
+        """How many rounds an earlier process ran. The first look restores the strategy."""
+        classes = [type(layer).__name__ for layer in self.traits.layers]
+        if not (checkpoint := self.guard.resume_point({"strategy": [self.API, *classes]})):
+            return 0
+        restore_server_state(self.traits.layers, checkpoint.server["strategy"])
+        self._applied = True
+        return checkpoint.rounds
+
+    def is_done(self, server_round: int) -> bool:
+        """Flower always counts from 1. A resumed run passes through its done rounds idly."""
+        return server_round <= self.resumed_after and self.guard.resume_point() is not None
+
+    def first_arrays(self, arrays: Arrays | None) -> Arrays | None:
+        """The arrays that the run must start from, if not these."""
+        checkpoint = self.guard.resume_point() if self.resumed_after else None
+        if arrays is None:
+            return _encoded(checkpoint.state) if checkpoint else None
         state = _read_global(arrays)
         start = self.guard.initial_state(state)
-        return None if start is state else {key: encode(start[key]) for key in state}
+        return None if start is state else _encoded({k: start[k] for k in state if k in start})
+
+    def configure_evaluate(
+        self, own: Callable[..., Any], /, server_round: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        # The last done round is evaluated again: the crash may have come before that.
+        return [] if self.is_done(server_round + 1) else own(server_round, *args, **kwargs)
+
+    def evaluate(
+        self, own: Callable[..., Any], /, server_round: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        return None if self.is_done(server_round + 1) else own(server_round, *args, **kwargs)
+
+    def meet(self, link: object, connected: Callable[[], Iterable[object]]) -> None:
+        """Before the first messages go out: see who the clients are. `link` leads to them."""
+        if self._link is not None:
+            return
+        simulated = is_simulation(link)
+        self.guard.attach(replace(self._host, deployed=not simulated))
+        if checkpoint := self.guard.resume_point():
+            if simulated and checkpoint.server["nodes"]:
+                self._earlier_ids = match_nodes(link, checkpoint.server["nodes"])
+                self.guard.rename(self._earlier_ids)
+            if self.guard.knows_none_of(map(str, connected())):
+                raise ConfigError(
+                    "None of the connected nodes is one that the saved run knew, so its history "
+                    "would attach to nobody. Map the new node ids to the old ones under `names`, "
+                    "and use node authentication, which keeps ids."
+                )
+        self._link = link
+
+    def commit(self, result: Arrays | None) -> None:
+        """Save the run as the strategy's step has left it."""
+        if self.guard.config.output_dir:
+            state = _read_global(result or self.sent)
+            state |= {
+                key: state[key].double().round().long() for key in self._integers & state.keys()
+            }
+            nodes = [self._earlier_ids.get(id_, id_) for id_ in simulated_nodes(self._link)]
+            self.guard.commit(state, {"strategy": server_state(self.traits.layers), "nodes": nodes})
 
     def broadcast(self, arrays: Arrays) -> bytes | None:
         """Begin a round. Returns the instructions for its clients, if there are any."""
@@ -90,7 +151,8 @@ class Adapter:
         if self.traits.averages:
             return kept  # They only feed the metrics: the model comes from `mean`.
         updates = {update.client_id: update for update in outcome.survivors}
-        kept = [self._as_judged(reply, updates[reply.id]) for reply in kept]
+        keys = self._shared(kept)
+        kept = [self._as_judged(reply, updates[reply.id], keys) for reply in kept]
         if hasattr(self.traits.core, "train_loss_key") and is_a(self.traits.core, "QFedAvg"):
             ratio = self.guard.config.max_examples_ratio
             kept = for_qfedavg(kept, self._state, self.traits.core, ratio)
@@ -108,9 +170,9 @@ class Adapter:
             logger.warning("fedsafe: left out %d unusable evaluation replies", dropped)
         return self._tidy(kept)
 
-    def mean(self, outcome: Outcome) -> Arrays:
+    def mean(self, outcome: Outcome, survivors: Sequence[Reply[Native]]) -> Arrays:
         """The defended mean, or the result of the listed rule."""
-        return {key: encode(tensor) for key, tensor in outcome.state.items()}
+        return _encoded({key: outcome.state[key] for key in self._shared(survivors)})
 
     def repairs(self, outcome: Outcome, result: Arrays) -> Iterator[tuple[str, bytes]]:
         """What must be replaced in the strategy's result for it to keep the model's dtypes.
@@ -163,15 +225,21 @@ class Adapter:
             for reply, count, report in zip(replies, counts, reports, strict=True)
         ]
 
-    def _as_judged(self, reply: Reply[Native], update: ClientUpdate) -> Reply[Native]:
+    def _shared(self, replies: Sequence[Reply[Native]]) -> list[str]:
+        """As in Flower, an array that all clients keep to themselves drops out of the model."""
+        return [key for key in self._state if any(key in reply.arrays for reply in replies)]
+
+    def _as_judged(
+        self, reply: Reply[Native], update: ClientUpdate, keys: list[str]
+    ) -> Reply[Native]:
         # Flower pairs arrays by position and sums in the first reply's dtype, so both are made
         # the global state's.
         arrays = {}
-        transformed = bool(self.guard.having("pre_aggregate"))
-        for key, old in self._state.items():
-            new = update.state[key]
-            as_sent = new.dtype == old.dtype and not transformed
-            arrays[key] = reply.arrays[key] if as_sent else encode(new.to(old.dtype))
+        changed = self.guard.having("pre_aggregate") or self.guard.having("tamper")
+        for key in keys:
+            new, dtype = update.state[key], self._state[key].dtype
+            as_sent = new.dtype == dtype and key in reply.arrays and not changed
+            arrays[key] = reply.arrays[key] if as_sent else encode(new.to(dtype))
         return replace(reply, arrays=arrays, count=_whole(update.num_examples))
 
 
@@ -182,6 +250,10 @@ def figures(outcome: Outcome) -> dict[str, int]:
         "fedsafe-lost": sum(verdict.status == "lost" for verdict in outcome.verdicts.values()),
         "fedsafe-skipped": int(outcome.skip_reason is not None),
     }
+
+
+def _encoded(state: State) -> Arrays:
+    return {key: encode(tensor) for key, tensor in state.items()}
 
 
 def _whole(count: float) -> float:

@@ -21,6 +21,7 @@ from fedsafe_plugins import (
     pack,
     record_evidence,
     unpack,
+    withheld_under_opacus,
 )
 
 ReplyT = TypeVar("ReplyT", bound=Message | MutableMapping[str, Any])
@@ -40,8 +41,11 @@ def reply_with_evidence(
     For a defense that must watch the training itself, use `recording`.
     """
     evidence: Evidence = {}
-    if _read(msg, INSTRUCTIONS):
-        with _as_received(model, msg), recording(msg, model, batches) as evidence:
+    if _read(msg, INSTRUCTIONS) and not _withheld(despite_local_dp):
+        with (
+            _as_received(model, msg),
+            recording(msg, model, batches, despite_local_dp=True) as evidence,
+        ):
             pass
     reply = Message(content, reply_to=msg)
     return attach_evidence(reply, evidence, despite_local_dp=despite_local_dp)
@@ -55,6 +59,7 @@ def recording(
     *,
     optimizer: torch.optim.Optimizer | None = None,
     trainer: Any = None,
+    despite_local_dp: bool = False,
 ) -> Iterator[dict[str, Tensor]]:
     """Wrap local training, for any defense. Afterwards, pass the dict to `attach_evidence`.
 
@@ -62,20 +67,19 @@ def recording(
     the received weights. If the server asked for nothing, nothing is recorded.
     """
     training = Training(model, batches, optimizer, trainer)
-    with record_evidence(_read(msg, INSTRUCTIONS), training) as evidence:
+    with record_evidence(
+        _read(msg, INSTRUCTIONS), training, despite_local_dp=despite_local_dp
+    ) as evidence:
         yield evidence
 
 
 def attach_evidence(reply: ReplyT, evidence: Evidence, *, despite_local_dp: bool = False) -> ReplyT:
     """Add evidence to a reply, to its `RecordDict`, or to `fit`'s metrics, and return that.
 
-    Evidence bypasses the noise of Flower's `LocalDpMod`, so under that mod it is withheld
+    Evidence bypasses the noise of Flower's `LocalDpMod` and of Opacus, so under them it is withheld
     unless `despite_local_dp` is set.
     """
-    if not evidence:
-        return reply
-    if not despite_local_dp and has_mod("LocalDpMod"):
-        logger.warning("fedsafe: evidence withheld under LocalDpMod; see despite_local_dp")
+    if not evidence or _withheld(despite_local_dp):
         return reply
     data = pack(evidence)
     if len(data) > MAX_EVIDENCE_BYTES:
@@ -93,9 +97,18 @@ def answer(
 ) -> Message:
     """Answer a defense's question. Return this from a function under `@app.query("fedsafe")`."""
     with _as_received(model, msg):
-        evidence = answer_question(_read(msg, QUESTION), Training(model, batches))
+        evidence = answer_question(
+            _read(msg, QUESTION), Training(model, batches), despite_local_dp=despite_local_dp
+        )
     reply = Message(RecordDict(), reply_to=msg)
     return attach_evidence(reply, evidence, despite_local_dp=despite_local_dp)
+
+
+def _withheld(despite_local_dp: bool) -> bool:
+    if not despite_local_dp and has_mod("LocalDpMod"):
+        logger.warning("fedsafe: evidence withheld under LocalDpMod; see despite_local_dp")
+        return True
+    return withheld_under_opacus(despite_local_dp)
 
 
 def _read(msg: Message | Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -106,15 +119,33 @@ def _read(msg: Message | Mapping[str, Any], key: str) -> dict[str, Any]:
 @contextmanager
 def _as_received(model: torch.nn.Module, msg: Message) -> Iterator[None]:
     own = model.state_dict()
-    received = next(map(arrays_of, msg.content.array_records.values()), {})
-    if not received or not received.keys() <= own.keys():
-        raise ConfigError(
-            "The message's arrays are gone, or are not named as in model.state_dict(). Load them "
-            "yourself, and wrap the training in fedsafe_flower.recording(msg, model, batches)."
-        )
+    received = _in_own_names(
+        decode(next(map(arrays_of, msg.content.array_records.values()), {})), own
+    )
     trained = {key: own[key].clone() for key in received}
-    model.load_state_dict(decode(received), strict=False)
+    model.load_state_dict(received, strict=False)
     try:
         yield
     finally:
         model.load_state_dict(trained, strict=False)
+
+
+def _in_own_names(received: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An app may send its model's arrays by name, those of one submodule, or all by position."""
+    first = next(iter(received), "")
+    prefixes = [key.removesuffix(first) for key in own if key.endswith(f".{first}")]
+    namings = [
+        [prefix + key for key in received] for prefix in ([""] if first in own else prefixes)
+    ]
+    if first.isdigit() and len(received) == len(own):
+        namings.append(list(own))
+    shapes = [tensor.shape for tensor in received.values()]
+    fitting = [
+        keys for keys in namings if [key in own and own[key].shape for key in keys] == shapes
+    ]
+    if len(fitting) != 1:
+        raise ConfigError(
+            "The message's arrays are gone, or can't be matched to model.state_dict(). Load them "
+            "yourself, and wrap the training in fedsafe_flower.recording(msg, model, batches)."
+        )
+    return dict(zip(fitting[0], received.values(), strict=True))

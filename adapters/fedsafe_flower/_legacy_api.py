@@ -30,7 +30,14 @@ class LegacyAdapter(Adapter):
 
     API = "older API"
     AGGREGATE = "aggregate_fit"
-    METHODS = ("initialize_parameters", "configure_fit", "aggregate_fit", "aggregate_evaluate")
+    METHODS = (
+        "initialize_parameters",
+        "configure_fit",
+        "aggregate_fit",
+        "configure_evaluate",
+        "aggregate_evaluate",
+        "evaluate",
+    )
 
     def __init__(self, strategy: Any, guard: Guard, names: Sequence[str] | None) -> None:
         super().__init__(strategy, guard)
@@ -40,11 +47,13 @@ class LegacyAdapter(Adapter):
         self, own: Callable[..., Parameters | None], /, client_manager: ClientManager
     ) -> Parameters | None:
         parameters = own(client_manager)
-        if parameters is None or not (first := self.first_arrays(self._named(parameters))):
+        if not (first := self.first_arrays(self._named(parameters) if parameters else None)):
             return parameters
+        if parameters is None:
+            return _parameters(first)
         # In place, and again for FedOpt: server optimisers keep their own hold on the start.
         parameters.tensors = list(first.values())
-        if is_a(self.traits.core, "FedOpt"):
+        if is_a(self.traits.core, "FedOpt") and not self.resumed_after:
             self.traits.core.current_weights = parameters_to_ndarrays(parameters)
         return parameters
 
@@ -58,13 +67,18 @@ class LegacyAdapter(Adapter):
     ) -> list[tuple[ClientProxy, FitIns]]:
         if called_by("SecAgg*"):
             raise ConfigError(HIDDEN)
-        if self._names is not None and len(self._names) != len(parameters.tensors):
+        if self.is_done(server_round):
+            own(server_round, parameters, client_manager)  # a strategy may keep a schedule here
+            return []
+        if self._names and len(self._names) != len(parameters.tensors) and not self.guard.rounds:
             raise ConfigError(
                 f"defend() got {len(self._names)} names for {len(parameters.tensors)} arrays. "
                 "Give one for each, in order."
             )
         instructions = self.broadcast(self._named(parameters))
         asked = own(server_round, parameters, client_manager)
+        for proxy, _ in asked[:1]:
+            self.meet(getattr(proxy, "grid", proxy), lambda: client_manager.all())
         self.sampled = {proxy.cid for proxy, _ in asked}
         if instructions is None:
             return asked
@@ -93,6 +107,7 @@ class LegacyAdapter(Adapter):
             parameters, metrics = aggregate(results)
         else:
             parameters, metrics = self._enforce(aggregate, outcome, replies, server_round)
+        self.commit(self._named(parameters) if parameters else None)
         if server_round == _last_round():
             self.finish()
         return parameters, {**metrics, **figures(outcome)}
@@ -149,7 +164,8 @@ class LegacyAdapter(Adapter):
         survivors: list[Reply[FitResult]],
     ) -> Aggregated:
         """Hand an averaging strategy the mean as one result, and its metrics every survivor's."""
-        mean = _write(replace(survivors[0], count=1), parameters=_parameters(self.mean(outcome)))
+        parameters = _parameters(self.mean(outcome, survivors))
+        mean = _write(replace(survivors[0], count=1), parameters=parameters)
         # This one compares the number of results with that of failures.
         copies = len(survivors) if is_a(self.strategy, "FaultTolerantFedAvg") else 1
         reports = [(reply.count, reply.metrics) for reply in survivors]

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -25,13 +26,20 @@ class MessageAdapter(Adapter):
 
     API = "Message API"
     AGGREGATE = "aggregate_train"
-    METHODS = ("start", "configure_train", "aggregate_train", "aggregate_evaluate")
+    METHODS = (
+        "start",
+        "configure_train",
+        "aggregate_train",
+        "configure_evaluate",
+        "aggregate_evaluate",
+    )
 
     def __init__(self, strategy: Any, guard: Guard) -> None:
         super().__init__(strategy, guard, ask_clients=self._ask_clients)
         self._grid: Grid
         self._timeout = 3600.0
         self._ever_answered = False
+        self._resumed: ArrayRecord | None = None
 
     def start(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(own).bind(*args, **kwargs)
@@ -40,6 +48,8 @@ class MessageAdapter(Adapter):
             arrays = given.get("initial_arrays")
             if isinstance(arrays, ArrayRecord) and (first := self.first_arrays(arrays_of(arrays))):
                 given["initial_arrays"] = record_of(first)
+            if self.resumed_after and given.get("evaluate_fn"):
+                given["evaluate_fn"] = partial(self.evaluate, given["evaluate_fn"])
         result = own(*call.args, **call.kwargs)
         self.finish()
         return result
@@ -55,8 +65,14 @@ class MessageAdapter(Adapter):
         *args: Any,
         **kwargs: Any,
     ) -> list[Message]:
+        if self.is_done(server_round):
+            self._resumed = self._resumed or record_of(self.first_arrays(arrays_of(arrays)) or {})
+            # Still called, since a strategy may keep a schedule here.
+            list(own(server_round, self._resumed, config, grid, *args, **kwargs))
+            return []
         instructions = self.broadcast(arrays_of(arrays))
         messages = list(own(server_round, arrays, config, grid, *args, **kwargs))
+        self.meet(grid, grid.get_node_ids)
         self._grid = grid
         self.sampled = {str(message.metadata.dst_node_id) for message in messages}
         return [_instruct(message, instructions) for message in messages]
@@ -73,6 +89,8 @@ class MessageAdapter(Adapter):
         def aggregate(messages: list[Message]) -> Aggregated:
             return own(server_round, messages, *args, **kwargs)
 
+        if self.is_done(server_round):
+            return self._resumed, None
         batch = self._batch(replies)
         if not (batch.messages or self.sampled):
             return aggregate([])
@@ -90,6 +108,7 @@ class MessageAdapter(Adapter):
                 arrays, metrics = aggregate(handed + batch.failed)
             if arrays is not None:
                 arrays.update(record_of(dict(self.repairs(outcome, arrays_of(arrays)))))
+        self.commit(None if arrays is None else arrays_of(arrays))
         return arrays, MetricRecord({**(metrics or {}), **figures(outcome)})
 
     def aggregate_evaluate(
@@ -119,7 +138,7 @@ class MessageAdapter(Adapter):
         """Hand an averaging strategy the mean as one reply, and its metrics every survivor's."""
         contents = [message.content for message in batch.write(survivors, with_arrays=False)]
         metrics = self.strategy.train_metrics_aggr_fn(contents, batch.count_key)
-        mean = record_of(self.mean(outcome))
+        mean = record_of(self.mean(outcome, survivors))
         if self.traits.only_averages:
             # FedAvg would copy the one reply three times, and return it.
             self.strategy._check_and_log_replies(batch.messages, is_train=True, validate=False)

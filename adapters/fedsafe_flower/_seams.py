@@ -48,6 +48,19 @@ def has_mod(name: str) -> bool:
     return False
 
 
+def is_simulation(link: object) -> bool:
+    """Whether a grid, or the oldest simulator's client proxy, leads to simulated clients."""
+    return is_a(link, "InMemoryGrid", "Ray*ClientProxy")
+
+
+def simulated_nodes(link: Any) -> list[str]:
+    """A simulation's node ids by partition, which is the order in which they were registered."""
+    if not is_a(link, "InMemoryGrid"):
+        return []
+    nodes = link.state.nodes if hasattr(link.state, "nodes") else link.state.node_ids
+    return list(map(str, list(nodes)))
+
+
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute for the length of a block."""

@@ -35,12 +35,12 @@ class ControlVariates:
         self.span: float | None = None
         """Steps * rate in this round, known where the script uses OpenFedLLM's trainers."""
         self._has_rule = has_rule
-        self._local: list[State] = []
+        self.local: list[State] = []
         self._settled: Sequence[State] = ()
 
     def hold(self, local: list[State]) -> None:
         """Take the list in which the script stores each new c_i before the round is judged."""
-        self._local, self._settled = local, tuple(local)
+        self.local, self._settled = local, tuple(local)
 
     def settle(self, call: SimpleNamespace, outcome: Outcome) -> State:
         """Take back what the verdicts deny each client, and return the sum of what is left."""
@@ -61,8 +61,8 @@ class ControlVariates:
 
         for id_, before in enumerate(self._settled):
             if id_ not in trust:
-                self._local[id_] = before
+                self.local[id_] = before
             elif trust[id_] < 1 or defended[id_] is not call.local_dict_list[id_]:
-                self._local[id_] = {key: move(key, [id_]).add_(before[key]) for key in shared}
-        self.hold(self._local)
+                self.local[id_] = {key: move(key, [id_]).add_(before[key]) for key in shared}
+        self.hold(self.local)
         return {key: move(key, trust) for key in shared}

@@ -1,4 +1,4 @@
-"""Where the guard attaches: six functions of OpenFedLLM's `federated_learning` package."""
+"""Where the guard attaches: seven functions of OpenFedLLM's `federated_learning` package."""
 
 import inspect
 import sys
@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fedsafe_openfedllm.clients import Clients, prompt_template
+from fedsafe_openfedllm.resume import Resumption
 from fedsafe_openfedllm.server import Server, check_algorithm
 from fedsafe_plugins import (
     ConfigError,
@@ -42,6 +43,7 @@ def install(config: ConfigSource | Guard = None) -> Installation:
     run = _Run(guard, installation)
     for name, handler in {
         "split_dataset": run.split_dataset,
+        "get_clients_this_round": run.sample_clients,
         "get_dataset_this_round": run.draw_examples,
         "get_auxiliary_dict": run.make_control_variates,
         "get_fed_local_sft_trainer": run.make_trainer,
@@ -74,12 +76,21 @@ class _Run:
         self._installation = installation
         self._server = Server(guard)
         self._clients = Clients(guard)
+        self._resumption = Resumption(guard, self._server)
+        self._attached = False
+        installation.before_finish = self._resumption.flush
 
     def split_dataset(self, original: Callable[..., Any], call: Call) -> Any:
         # The earliest seam: a wrong algorithm is refused before the model loads.
         check_algorithm(call.fed_args.fed_alg, self._guard)
+        self._resumption.open(call.fed_args, call.script_args)
+        if self._resumption.done:
+            self._installation.act_as_server(self._guard)
         self._clients.shards = original(**vars(call))
         return self._clients.shards
+
+    def sample_clients(self, original: Callable[..., Any], call: Call) -> Any:
+        return [] if self._resumption.is_done(call.fed_args, call.round) else original(**vars(call))
 
     def draw_examples(self, original: Callable[..., Any], call: Call) -> Any:
         self._clients.note_shard(call.dataset)
@@ -92,7 +103,7 @@ class _Run:
 
     def make_trainer(self, original: Callable[..., Any], call: Call) -> Any:
         # The first call is the first sight of the model, and comes before any training.
-        if not self._installation.guard:
+        if not self._attached:
             self._attach(call.fed_args, model=call.model, prompt_template=prompt_template(call))
             self._install_start(call.model, call.global_dict)
         if call.fed_args.fed_alg == "fedadagrad":
@@ -104,16 +115,21 @@ class _Run:
         return trainer
 
     def aggregate(self, original: Callable[..., Any], call: Call) -> Any:
-        if not self._installation.guard:  # the script builds trainers of its own
+        if call.round_idx < self._resumption.done:
+            return self._resumption.restore(call)
+        if not self._attached:  # the script builds trainers of its own
             self._attach(call.fed_args, carries_evidence=False)
         evidence = self._clients.collect_evidence(call.clients_this_round)
-        return self._server.aggregate(original, call, evidence)
+        result = self._server.aggregate(original, call, evidence)
+        self._resumption.note_step(call, result)
+        return result
 
     def _attach(self, fed_args: Any, **offers: Any) -> None:
         check_algorithm(fed_args.fed_alg, self._guard)
         sampled = 1 if fed_args.fed_alg.startswith("local") else fed_args.sample_clients
         replies = min(sampled, fed_args.num_clients)
-        self._guard.attach(Host(TOOLKIT, clients_per_round=replies, **offers))
+        self._guard.attach(Host(TOOLKIT, clients_per_round=replies, commits=True, **offers))
+        self._attached = True
         self._installation.act_as_server(self._guard)
 
     def _install_start(self, model: Any, global_dict: dict[str, Any]) -> None:

@@ -28,13 +28,18 @@ def check_algorithm(name: str, guard: Guard) -> None:
         )
 
 
+def shared_variate(call: SimpleNamespace) -> Any:
+    """SCAFFOLD's c, which every round must hand back; None under other algorithms."""
+    return call.auxiliary_info[0] if call.auxiliary_info else None
+
+
 class Server:
     """Stands in front of `global_aggregate`."""
 
     def __init__(self, guard: Guard) -> None:
         self.variates = ControlVariates(has_rule=bool(guard.having("aggregate")))
         self._guard = guard
-        self._skipped = 0
+        self.skipped = 0
 
     def aggregate(
         self, original: Callable[..., Any], call: SimpleNamespace, evidence: Mapping[int, Evidence]
@@ -48,17 +53,17 @@ class Server:
             call.global_dict.update({key: tensor.clone() for key, tensor in broadcast.items()})
         if not self._guard.enforcing:
             return original(**vars(call))
-        shared = call.auxiliary_info[0] if call.auxiliary_info else None
+        shared = shared_variate(call)
         if algorithm == "scaffold":
             call.auxiliary_info = shared, [self.variates.settle(call, outcome)]
         if outcome.skipped:
-            self._skipped += 1
+            self.skipped += 1
             return call.global_dict, shared
         # As the only client, the defended state counts in full under every algorithm.
         call.local_dict_list, call.sample_num_list = [outcome.state], [1]
         call.clients_this_round = [0]
         # Momentum starts at index 0, which has to be the first round that is applied.
-        call.round_idx -= self._skipped
+        call.round_idx -= self.skipped
         return original(**vars(call))
 
 

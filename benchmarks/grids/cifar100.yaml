@@ -1,5 +1,6 @@
 # FedRACE's setting (its Tables 4 and 5), at 25 rounds. docs/lab.md describes the data files.
-- tasks: &tasks
+- seeds: &seeds [21, 22, 23]
+  tasks: &tasks
     CIFAR-100:
       data: cifar100/features.npz
       pixels: cifar100/pixels.npz
@@ -25,12 +26,14 @@
     fedrace: fedrace
     auto: auto
 
-- tasks: *tasks
+- seeds: *seeds
+  tasks: *tasks
   attacks: {none: null}
   defenses:
     fedrace (paper): &paper {name: fedrace, rule: paper}
 
-- tasks: *tasks
+- seeds: *seeds
+  tasks: *tasks
   attacks: {Min-Max: *min-max, IPMA: *ipma, TLFA: *tlfa, ECBA: *ecba, DBA: *dba}
   defenses:
     fedrace (paper): *paper

@@ -1,5 +1,6 @@
 # The same defaults away from FedRACE's setting, and its sweeps over alpha and attacker count.
-- tasks:
+- seeds: &seeds [21, 22, 23]
+  tasks:
     Banking77:
       data: banking77
       encoder: sentence-transformers/all-MiniLM-L6-v2
@@ -18,7 +19,8 @@
   attacks: &attacks {none: null, Min-Max: min-max, feature trigger: feature-backdoor}
   defenses: &defenses {fedrace: fedrace, auto: auto}
 
-- tasks: &sweeps
+- seeds: *seeds
+  tasks: &sweeps
     Dirichlet 0.1: {data: *cifar, alpha: 0.1, rounds: 15}
     Dirichlet 0.9: {data: *cifar, alpha: 0.9, rounds: 15}
     8 attackers: {data: *cifar, attackers: 8, rounds: 15}
@@ -26,7 +28,8 @@
   attacks: *attacks
   defenses: *defenses
 
-- tasks: *sweeps
+- seeds: *seeds
+  tasks: *sweeps
   attacks: {Min-Max: min-max}
   defenses:
     fedrace (paper): {name: fedrace, rule: paper}

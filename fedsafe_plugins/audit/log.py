@@ -1,14 +1,16 @@
 """One line a round for a person, and one in `rounds.jsonl` for a program."""
 
-import json
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from fedsafe_hooks import ConfigError, FedSafeError, Outcome, Plugin, Round, Score, hookimpl
+if TYPE_CHECKING:
+    from fedsafe_hooks import Outcome, Score, Verdict
 
 LOG_NAME = "rounds.jsonl"
 LOG_VERSION = 1
@@ -18,30 +20,20 @@ MAX_TEXT = 160
 logger = logging.getLogger("fedsafe")
 
 
-class RoundLog(Plugin):
-    """Logs verdicts, and never a tensor's values. Every guard has one."""
+def show_log() -> None:
+    """A defense that works unseen is hard to tell from one that is off."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
 
-    output_dir: Path | None = None
 
-    @hookimpl
-    def start_run(self, round: Round) -> None:
-        # A defense that works unseen is hard to tell from one that is off.
-        if logger.level == logging.NOTSET:
-            logger.setLevel(logging.INFO)
-        if not logger.hasHandlers():
-            logger.addHandler(logging.StreamHandler())
-        if self.output_dir:
-            path = self.output_dir / LOG_NAME
-            _append(path, "")
-            if round.number == 1 and path.stat().st_size:
-                raise ConfigError(f"{path} is another run's log. Move it, or change output_dir.")
-
-    @hookimpl
-    def post_round(self, outcome: Outcome) -> None:
-        level = logging.WARNING if outcome.skip_reason else logging.INFO
-        logger.log(level, "%s", summary(outcome))
-        if self.output_dir:
-            _append(self.output_dir / LOG_NAME, json.dumps(_record(outcome)) + "\n")
+def log_round(outcome: Outcome, drilling: bool) -> None:
+    """Log the round's line."""
+    if drilling:
+        hit = [printable(id_) for id_, verdict in outcome.verdicts.items() if verdict.drilled]
+        logger.warning("fedsafe DRILL: attacks replaced the updates of %s", hit or "nobody")
+    logger.log(logging.WARNING if outcome.skip_reason else logging.INFO, "%s", summary(outcome))
 
 
 @contextmanager
@@ -79,7 +71,8 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _record(outcome: Outcome) -> dict[str, object]:
+def record(outcome: Outcome) -> dict[str, Any]:
+    """The round as JSON values: its line in `rounds.jsonl`. It holds no tensor's values."""
     return {
         "version": LOG_VERSION,
         "round": outcome.number,
@@ -89,28 +82,25 @@ def _record(outcome: Outcome) -> dict[str, object]:
         "skip_reason": outcome.skip_reason,
         "seconds": outcome.seconds,
         "verdicts": {
-            id_: {
-                "status": verdict.status,
-                "weight": verdict.weight,
-                "flagged": verdict.flagged,
-                "share": outcome.shares.get(id_, 0.0),
-                "reasons": verdict.reasons,
-                "scores": {name: _numbers(score) for name, score in verdict.scores.items()},
-            }
+            id_: _verdict(verdict, outcome.shares.get(id_, 0.0))
             for id_, verdict in outcome.verdicts.items()
         },
+    }
+
+
+def _verdict(verdict: Verdict, share: float) -> dict[str, object]:
+    rare = {"connection": verdict.connection, "drilled": verdict.drilled}
+    return {
+        "status": verdict.status,
+        "weight": verdict.weight,
+        "flagged": verdict.flagged,
+        "share": share,
+        "reasons": list(verdict.reasons),
+        "scores": {name: _numbers(score) for name, score in verdict.scores.items()},
+        **{key: value for key, value in rare.items() if value},
     }
 
 
 def _numbers(score: Score) -> dict[str, float]:
     numbers = {"weight": score.weight, "value": score.value, "threshold": score.threshold}
     return {key: float(x) for key, x in numbers.items() if x is not None and math.isfinite(x)}
-
-
-def _append(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise FedSafeError(f"Can't write {path}: {error.strerror}. Check output_dir.") from error

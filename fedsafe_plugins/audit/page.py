@@ -2,17 +2,16 @@
 
 import base64
 import hashlib
-import os
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from fedsafe_plugins.atomic import write_atomically
 from fedsafe_plugins.audit import wording
 from fedsafe_plugins.audit.packing import pack
 from fedsafe_plugins.audit.reader import Run
-from fedsafe_plugins.audit.refusal import refusal
 from fedsafe_plugins.audit.summary import Summary
 from fedsafe_plugins.audit.text import shortened
+from fedsafe_plugins.refusal import refusal
 
 PAGE_NAME = "report.html"
 NEEDS_EXTRA = f"{PAGE_NAME} needs the `report` extra: pip install 'fedsafe-plugins[report]'"
@@ -32,16 +31,7 @@ def save_page(run: Run, summary: Summary, folder: Path) -> Path:
     if not can_render():
         raise refusal(NEEDS_EXTRA)
     path = folder / PAGE_NAME
-    html = _render(run, summary, folder.resolve().name)
-    try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".report-") as scratch:
-            Path(scratch, PAGE_NAME).write_bytes(html.encode())
-            os.replace(Path(scratch, PAGE_NAME), path)
-    except OSError as error:
-        raise refusal(
-            f"Can't write {path}: {error.strerror}. Copy the log to another folder, or pass "
-            "--no-page."
-        ) from error
+    write_atomically(path, _render(run, summary, folder.resolve().name).encode())
     return path
 
 

@@ -15,8 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedsafe_plugins.audit.format import LoggedRound
 from fedsafe_plugins.audit.log import LOG_NAME, LOG_VERSION
-from fedsafe_plugins.audit.refusal import refusal
 from fedsafe_plugins.audit.text import shortened
+from fedsafe_plugins.refusal import refusal
 
 STATUSES = ("judged", "rejected", "lost", "idle")
 JUDGED, REJECTED, LOST, IDLE = range(len(STATUSES))

@@ -3,9 +3,9 @@
 import csv
 from pathlib import Path
 
-from fedsafe_plugins.audit.refusal import refusal
 from fedsafe_plugins.audit.summary import ClientTotals, Summary
 from fedsafe_plugins.audit.text import visible
+from fedsafe_plugins.refusal import refusal
 
 # Text in a later column would escape its quotes where a spreadsheet splits at semicolons.
 COLUMNS = [name for name in ClientTotals.__annotations__ if name != "last_flagged_reasons"]

@@ -3,21 +3,18 @@
 import logging
 from contextlib import suppress
 
-from pydantic import Field
-
 from fedsafe_hooks import (
     Changes,
     ConfigError,
     Evidence,
     Memory,
-    Plugin,
     Round,
     Scores,
     State,
     hookimpl,
 )
 from fedsafe_plugins.defenses.fedrace import hardened
-from fedsafe_plugins.defenses.fedrace.head import Head, find_head
+from fedsafe_plugins.defenses.fedrace.head import Head, ReadsHead
 from fedsafe_plugins.defenses.fedrace.representations import evidence_problem
 
 # A wider last layer is a vocabulary, and comparing all its pairs of rows would take too long.
@@ -27,7 +24,7 @@ ENOUGH_TO_VOTE = 4
 logger = logging.getLogger("fedsafe")
 
 
-class Auto(Plugin):
+class Auto(ReadsHead):
     """FedRACE's hardened rule, with as many of its signals as the model allows.
 
     Any model is judged by the size and direction of each layer's change; a classifier also by
@@ -37,16 +34,13 @@ class Auto(Plugin):
     Paper: none; the deviance is FedRACE's.
     """
 
-    head: str | None = Field(
-        default=None,
-        coerce_numbers_to_str=True,
-        description="a classifier's last layer, as a key prefix; None: found from the state",
-    )
-
     @hookimpl
-    def start_run(self, round: Round) -> None:
-        if head := self._find_head(round.global_state):
-            chose = f"a classifier of {head.classes} classes ending in {head.name!r}"
+    def start_run(self, round: Round, memory: Memory) -> None:
+        head = self._find_head(round, memory)
+        # Decided once: if clients keep the head, a later state ends in a hidden layer.
+        memory.run["classifier"] = head is not None
+        if head:
+            chose = f"a classifier that ends in {head.description}"
             blind = "poison that is small and looks like a rare class"
         elif _is_lora(round.global_state):
             chose = "a LoRA adapter"
@@ -57,8 +51,8 @@ class Auto(Plugin):
         logger.info("fedsafe: auto guards %s. It can't catch %s.", chose, blind)
 
     @hookimpl
-    def check_evidence(self, round: Round, evidence: Evidence) -> str | None:
-        head = self._find_head(round.global_state)
+    def check_evidence(self, round: Round, evidence: Evidence, memory: Memory) -> str | None:
+        head = self._find_head(round, memory)
         return evidence_problem(evidence, head) if head else None
 
     @hookimpl
@@ -72,13 +66,15 @@ class Auto(Plugin):
                 "OpenFedLLM.",
                 len(changes),
             )
-        return hardened.score(changes, self._find_head(round.global_state), memory)
+        return hardened.score(changes, self._find_head(round, memory), memory)
 
-    def _find_head(self, state: State) -> Head | None:
+    def _find_head(self, round: Round, memory: Memory) -> Head | None:
         if self.head is not None:
-            return find_head(state, self.head)
+            return self.judged_head(round.layout)
+        if not memory.run.get("classifier", True):
+            return None
         with suppress(ConfigError):
-            head = find_head(state, None)
+            head = self.judged_head(round.layout)
             return head if head.classes <= MAX_CLASSES else None
         return None
 

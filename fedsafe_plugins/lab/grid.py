@@ -11,11 +11,10 @@ from typing import Any
 from pydantic import Field
 
 from fedsafe_hooks import ConfigError, Options
-from fedsafe_plugins.config import parse_file
-from fedsafe_plugins.discovery import load_class
 from fedsafe_plugins.guard import Guard
-from fedsafe_plugins.lab.attacks import Attack
+from fedsafe_plugins.lab.attacks import Attack, build_attack
 from fedsafe_plugins.lab.federation import Setting
+from fedsafe_plugins.settings_files import parse_file
 
 NO_DEFENSE, REMOVED = "no defense", "attackers removed"
 
@@ -94,7 +93,9 @@ def read_grids(path: Path) -> list[Row]:
 
 def _rows(grid: Grid) -> list[Row]:
     settings = {label: Setting(**task) for label, task in grid.tasks.items()}
-    attacks = {label: _build_attack(attack) for label, attack in grid.attacks.items()}
+    attacks = {
+        label: build_attack(attack) if attack else None for label, attack in grid.attacks.items()
+    }
     for label, defenses in grid.defenses.items():
         if label in (NO_DEFENSE, REMOVED):
             raise ConfigError(f"{label!r} is in every table already. Choose another label.")
@@ -116,10 +117,3 @@ def _rows(grid: Grid) -> list[Row]:
                 )
             )
     return rows
-
-
-def _build_attack(entry: str | dict[str, Any] | None) -> Attack | None:
-    if entry is None:
-        return None
-    options = {"name": entry} if isinstance(entry, str) else dict(entry)
-    return load_class("fedsafe.attacks", str(options.pop("name", "")), Attack)(**options)

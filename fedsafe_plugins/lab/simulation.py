@@ -6,13 +6,13 @@ from functools import cached_property
 
 import joblib
 import torch
-from torch import Tensor
 
 from fedsafe_hooks import ClientUpdate, Evidence, Host, Layout, Outcome, State, Training, Values
 from fedsafe_plugins.client import answer_question, record_evidence
 from fedsafe_plugins.defenses.fedrace.head import find_head
 from fedsafe_plugins.guard import Guard
 from fedsafe_plugins.lab.attacks import Attack
+from fedsafe_plugins.lab.attacks.base import running_statistics
 from fedsafe_plugins.lab.federation import Federation
 from fedsafe_plugins.lab.tasks import Examples
 
@@ -87,10 +87,10 @@ class Clients:
         ]
         trained = [self._train(*pair) for pair in zip(attackers, corrupt, strict=True)]
         changes = torch.stack([layout.flatten(update.state) for update in trained]) - start
-        crafted = attack.craft(changes, federation.setting.per_round) * attack.boost
+        crafted = attack.send(changes, federation.setting.per_round, generator)
         replies = []
         for i, (client, update) in enumerate(zip(attackers, trained, strict=True)):
-            change = crafted[i] + attack.noise * crafted[i].norm() * _direction(layout, generator)
+            change = crafted[i]
             state, evidence = layout.apply(change, update.state), update.evidence
             if attack.below_head or attack.honest_evidence:
                 behaved = self._train(client, None)
@@ -100,8 +100,7 @@ class Clients:
                     state.update(
                         {key: behaved.state[key] for key in (head.weight, head.bias) if key}
                     )
-            # No attacker sends a negative variance: the model would give NaN and the attack away.
-            state.update({key: update.state[key] for key in state if ".running_" in key})
+            state |= running_statistics(update.state)
             sent = ClientUpdate(update.client_id, state, len(clean[i][1]) * attack.claim, evidence)
             replies.append(
                 Reply(sent, False, bool(corrupt[i]) or not torch.equal(change, changes[i]))
@@ -137,7 +136,3 @@ class Clients:
 def _training(federation: Federation, state: State, examples: Examples) -> Training:
     batches = list(zip(*(part.split(READING_BATCH) for part in examples), strict=True))
     return Training(federation.load(state), batches)
-
-
-def _direction(layout: Layout, generator: torch.Generator) -> Tensor:
-    return torch.randn(layout.size, generator=generator) / layout.size**0.5

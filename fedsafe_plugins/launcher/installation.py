@@ -32,6 +32,7 @@ class Installation:
             )
         self.toolkit = toolkit
         self.guard: Guard | None = None
+        self.before_finish: Callable[[], None] = lambda: None
         self._is_client = False
         self._pid = os.getpid()
         self._undo = ExitStack()
@@ -78,6 +79,7 @@ class Installation:
         """Uninstall, and raise if the run was never defended or never got anywhere."""
         self.uninstall()
         if self.guard:
+            self.before_finish()
             self.guard.finish()
         # Under `fedsafe run`, another process may have done the work: the launcher knows.
         elif not (self._is_client or is_launched()):

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.replies import Evidence, State, Values
 
 AskClients = Callable[[Mapping[str, Values]], Mapping[str, Evidence]]
@@ -29,6 +31,10 @@ class Host:
     """A model already loaded on the server. Whoever borrows it leaves it as it was."""
     prompt_template: str | None = None
     """A language model's training text, with `{instruction}` and `{response}` in it."""
+    commits: bool = False
+    """It calls `Guard.commit` after its own server step. Otherwise `Outcome.state` is saved."""
+    deployed: bool = False
+    """Its clients may be real, so that a drill is refused."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +42,18 @@ class Round:
     """The round as one plugin sees it. Numbers start at 1."""
 
     number: int
-    global_state: State = field(repr=False)
+    layout: Layout = field(repr=False)
+    """Which tensors of the global state are judged."""
     seed: int
     """Derived from the config's seed, the round and the plugin's name."""
     ask_clients: AskClients = field(repr=False)
     """A second exchange, answered by `answer_server`. Declare it in `Needs.exchange`."""
+    output_dir: Path | None = None
+
+    @property
+    def global_state(self) -> State:
+        """The state that was broadcast."""
+        return self.layout.global_state
 
     @cached_property
     def generator(self) -> torch.Generator:

@@ -16,12 +16,14 @@ _SLICE = 1 << 17
 class Layout:
     """The columns of a round: the global state's floating-point tensors, end to end.
 
-    Integer and boolean buffers have no columns. Vectors are float32, or float64 if the model is.
+    Integer and boolean buffers have no columns, nor has a tensor that the config excludes.
+    Vectors are float32, or float64 if the model is.
     """
 
     def __init__(self, global_state: State, keys: Iterable[str] | None = None) -> None:
         self.global_state = global_state
-        names = global_state if keys is None else keys
+        self._names = None if keys is None else dict.fromkeys(keys)
+        names = global_state if self._names is None else self._names
         self.keys = [key for key in names if global_state[key].is_floating_point()]
         tensors = [global_state[key] for key in self.keys]
         self.device = tensors[0].device
@@ -33,6 +35,11 @@ class Layout:
             key: slice(end - size, end)
             for key, size, end in zip(self.keys, self.sizes, accumulate(self.sizes), strict=True)
         }
+
+    @property
+    def excluded(self) -> list[str]:
+        """The keys that this layout was told to leave out."""
+        return [] if self._names is None else [k for k in self.global_state if k not in self._names]
 
     def tensors(self, state: State) -> list[Tensor]:
         """The judged tensors of `state`, on the model's device."""

@@ -29,16 +29,15 @@ class Options(BaseModel):
             problems = []
             for problem in error.errors():
                 option = ".".join(map(str, problem["loc"]))
+                message = problem["msg"].removeprefix("Value error, ")
                 if problem["type"] == "extra_forbidden":
                     problems.append(unknown_name("option", option, type(self).model_fields))
                 elif problem["type"] == "missing":
                     problems.append(f"The option {option!r} is required.")
                 elif option:
-                    problems.append(
-                        f"{option} = {reprlib.repr(problem['input'])}: {problem['msg']}."
-                    )
+                    problems.append(f"{option} = {reprlib.repr(problem['input'])}: {message}.")
                 else:
-                    problems.append(problem["msg"])
+                    problems.append(message)
             raise ConfigError(" ".join(problems)) from None
 
 

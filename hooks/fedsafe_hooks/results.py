@@ -46,6 +46,10 @@ class Verdict:
     weight: float
     reasons: tuple[str, ...] = ()
     scores: Mapping[str, Score] = field(default_factory=dict)
+    connection: str | None = None
+    """The toolkit's id for a client that the operator has given a name."""
+    drilled: bool = False
+    """A drill replaced this update with an attack."""
 
     @property
     def flagged(self) -> bool:

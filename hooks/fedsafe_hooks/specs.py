@@ -7,6 +7,7 @@ it uses. Plugins run in the order of the config. A run goes like this:
     instruct_clients                  each round: before clients train
         record_training               on each client, around its training
     check_evidence                    during screening, for each reply that has evidence
+    tamper                            in a drill, and only there
     score_clients                     on the screened updates, as sent
         answer_server                 on clients, if a hook calls `round.ask_clients`
     pre_aggregate, aggregate          on the survivors
@@ -26,7 +27,7 @@ from torch import Tensor
 
 from fedsafe_hooks.changes import Changes
 from fedsafe_hooks.context import Host, Memory, Round, Training
-from fedsafe_hooks.replies import Evidence, State, Values
+from fedsafe_hooks.replies import ClientUpdate, Evidence, State, Values
 from fedsafe_hooks.results import Aggregate, Outcome, Scores
 
 hookspec = pluggy.HookspecMarker("fedsafe")
@@ -40,7 +41,7 @@ def initial_state(global_state: State) -> State | None:
 
 @hookspec
 def start_run(round: Round, host: Host, memory: Memory) -> None:
-    """Get ready, before this process's first round, which is not round 1 after `Guard.load`.
+    """Get ready, before this process's first round, which is not round 1 in a resumed run.
 
     Raise `ConfigError` if `round.global_state` holds nothing to inspect.
     """
@@ -55,11 +56,16 @@ def instruct_clients(round: Round, memory: Memory) -> Values | None:
 
 
 @hookspec
-def check_evidence(round: Round, evidence: Evidence) -> str | None:
+def check_evidence(round: Round, evidence: Evidence, memory: Memory) -> str | None:
     """Say what is malformed in one client's evidence, which costs that client its round.
 
     The values are finite tensors. Their names, shapes and meaning are the client's claims.
     """
+
+
+@hookspec
+def tamper(round: Round, changes: Changes, memory: Memory) -> list[ClientUpdate]:
+    """Return the attacks to put in some clients' place. For the config's `drill` alone."""
 
 
 @hookspec

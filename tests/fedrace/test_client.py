@@ -1,4 +1,6 @@
 import copy
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -116,3 +118,12 @@ def test_a_hugging_face_model_by_name_is_an_extractor(tmp_path, kind, config):
     evidence = train_two_step(model, [{**inputs, "labels": torch.tensor([0, 1, 0, 1])}])
     assert evidence["fedrace.representations"].shape == (2, 5)
     assert model(**inputs).shape == (4, 2)
+
+
+def test_under_opacus_evidence_leaves_only_when_asked_for(monkeypatch):
+    monkeypatch.setitem(sys.modules, "opacus", ModuleType("opacus"))
+    training = Training(torch.nn.Linear(2, 2), [(torch.eye(2), torch.arange(2))])
+    for asked in (False, True):
+        with record_evidence({"fedrace": {}}, training, despite_local_dp=asked) as evidence:
+            pass
+        assert bool(evidence) == asked

@@ -154,7 +154,7 @@ def test_auto_handles_a_one_value_model():
 @pytest.mark.parametrize(
     ("state", "said"),
     [
-        (torch.nn.Linear(4, 3).state_dict(), "a classifier of 3 classes"),
+        (torch.nn.Linear(4, 3).state_dict(), "of 3 classes"),
         ({"q.lora_A.weight": torch.ones(2, 4), "q.lora_B.weight": torch.zeros(4, 2)}, "live-probe"),
         ({"w": torch.ones(3)}, "no clear last layer"),
     ],

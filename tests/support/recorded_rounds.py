@@ -246,8 +246,13 @@ def read_verdicts(folder):
     return flat
 
 
+def first_tensors_size(state):
+    return next(iter(state.values())).norm()
+
+
 _LORA = Lora()
 _NOT_DEFAULT = [
+    Case(Classifier(), "validation-gate", {"evaluate": "recorded_rounds:first_tensors_size"}),
     Case(Classifier(), "fltrust", {"train": "recorded_rounds:server_training"}),
     Case(_LORA, "safe-fedllm", {"level": "client", "probe": lambda: _LORA.recording.probe}),
     Case(

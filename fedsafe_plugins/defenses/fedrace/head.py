@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from fedsafe_hooks import ConfigError, Layout, State
+from fedsafe_hooks import ConfigError, Layout, Plugin, State
 
 _USUAL_NAMES = {"head", "classifier", "fc", "score", "output", "out", "task"}
 
@@ -25,6 +26,12 @@ class Head:
     def name(self) -> str:
         """The key prefix, or the weight's key where tensors are only numbered."""
         return self.weight.rpartition(".")[0] or self.weight
+
+    @property
+    def description(self) -> str:
+        """For the log."""
+        layout = "features, classes" if self.transposed else "classes, features"
+        return f"{self.name!r}, of {self.classes} classes, stored as [{layout}]"
 
     @property
     def classes(self) -> int:
@@ -46,7 +53,27 @@ class Head:
         return weights, biases
 
 
-def find_head(state: State, name: str | None) -> Head:
+class ReadsHead(Plugin):
+    """The options of a defense that reads the last layer."""
+
+    head: str | None = Field(
+        default=None,
+        coerce_numbers_to_str=True,
+        description="the last layer's key prefix; None: found from the state",
+    )
+    transposed: bool | None = Field(
+        default=None, description="its matrix is [features, classes]; None: found from the state"
+    )
+
+    def judged_head(self, layout: Layout) -> Head:
+        """The last layer, which must be among the tensors that are judged."""
+        head = find_head(layout.global_state, self.head, self.transposed)
+        if head.weight not in layout.columns:
+            raise ConfigError(f"the last layer, {head.name!r}, is excluded. List `auto` instead.")
+        return head
+
+
+def find_head(state: State, name: str | None, transposed: bool | None = None) -> Head:
     """The layer called `name`, or else the only one that can be the last."""
     layers = _linear_layers(state)
     if not layers:
@@ -59,7 +86,12 @@ def find_head(state: State, name: str | None) -> Head:
         problem = f"no linear layer is called {name!r}" if name else "the last layer is ambiguous"
         choices = ", ".join(layer.name for layer in (found or layers)[-8:])
         raise ConfigError(f"{problem}. Set `head` to its key prefix, such as one of: {choices}.")
-    return found[0]
+    [head] = found
+    if transposed is None or transposed == head.transposed:
+        return head
+    if head.bias and head.outputs != head.features:
+        raise ConfigError(f"by its bias, {head.name!r} lies the other way. Leave `transposed` out.")
+    return _layer(state, head.weight, head.bias, transposed)
 
 
 def _last_layers(layers: list[Head]) -> list[Head]:
@@ -79,18 +111,24 @@ def _last_layers(layers: list[Head]) -> list[Head]:
 
 def _linear_layers(state: State) -> list[Head]:
     keys = list(state)
-    layers = []
-    for key, following in zip(keys, [*keys[1:], None], strict=True):
+    # Where tensors are only numbered, JAX's sorted trees put each bias before its kernel.
+    bias_first = state[keys[0]].dim() == 1 and state[keys[-1]].dim() == 2
+    neighbours = ["", *keys[:-1]] if bias_first else [*keys[1:], ""]
+    found: list[tuple[str, str | None, bool | None]] = []
+    for key, neighbour in zip(keys, neighbours, strict=True):
         tensor = state[key]
         if tensor.dim() != 2 or not tensor.is_floating_point() or "lora_" in key:
             continue
-        rows, columns = tensor.shape
         prefix, dot, leaf = key.rpartition(".")
-        bias = f"{prefix}{dot}bias" if leaf in ("weight", "kernel") else following
-        if bias not in state or list(state[bias or ""].shape) not in ([rows], [columns]):
-            bias = None
-        # Keras and Flax store [features, outputs].
-        transposed = leaf == "kernel" or (bias is not None and len(state[bias]) != rows)
-        outputs, features = (columns, rows) if transposed else (rows, columns)
-        layers.append(Head(key, bias, outputs, features, transposed))
-    return layers
+        bias = f"{prefix}{dot}bias" if leaf in ("weight", "kernel") else neighbour
+        fits = [bias in state and list(state[bias].shape) == [size] for size in tensor.shape]
+        # Keras and Flax store [features, outputs]. Of a square matrix the shapes don't tell.
+        transposed = {"weight": False, "kernel": True}.get(leaf)
+        found.append((key, bias if any(fits) else None, fits[1] if sum(fits) == 1 else transposed))
+    usual = any(transposed for *_, transposed in found)
+    return [_layer(state, key, bias, usual if way is None else way) for key, bias, way in found]
+
+
+def _layer(state: State, key: str, bias: str | None, transposed: bool) -> Head:
+    outputs, features = state[key].shape[:: -1 if transposed else 1]
+    return Head(key, bias, outputs, features, transposed)

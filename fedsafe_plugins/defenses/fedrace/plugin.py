@@ -13,7 +13,6 @@ from fedsafe_hooks import (
     Evidence,
     Memory,
     Needs,
-    Plugin,
     Round,
     Score,
     Scores,
@@ -22,7 +21,7 @@ from fedsafe_hooks import (
     hookimpl,
 )
 from fedsafe_plugins.defenses.fedrace import detection, hardened
-from fedsafe_plugins.defenses.fedrace.head import Head, find_head
+from fedsafe_plugins.defenses.fedrace.head import Head, ReadsHead
 from fedsafe_plugins.defenses.fedrace.representations import (
     REPRESENTATIONS,
     class_representations,
@@ -33,7 +32,7 @@ from fedsafe_plugins.defenses.fedrace.representations import (
 logger = logging.getLogger("fedsafe")
 
 
-class FedRace(Plugin):
+class FedRace(ReadsHead):
     """Flag clients whose last layer doesn't fit the round's median class representations.
 
     `rule: paper` sums D log D over classes, where D = -2 log p(class). In each of ceil(n / 2)
@@ -51,11 +50,6 @@ class FedRace(Plugin):
     rule: Literal["hardened", "paper"] = Field(
         default="hardened", description="paper: the detection exactly as published"
     )
-    head: str | None = Field(
-        default=None,
-        coerce_numbers_to_str=True,
-        description="the last layer's key prefix; None: found from the state",
-    )
 
     @property
     def needs(self) -> Needs:
@@ -65,10 +59,8 @@ class FedRace(Plugin):
 
     @hookimpl
     def start_run(self, round: Round) -> None:
-        head = find_head(round.global_state, self.head)
-        logger.info(
-            "fedsafe: fedrace reads %r as the last layer, of %d classes", head.name, head.classes
-        )
+        head = self.judged_head(round.layout)
+        logger.info("fedsafe: fedrace reads the last layer %s", head.description)
 
     @hookimpl
     def instruct_clients(self) -> Values:
@@ -83,11 +75,11 @@ class FedRace(Plugin):
 
     @hookimpl
     def check_evidence(self, round: Round, evidence: Evidence) -> str | None:
-        return evidence_problem(evidence, find_head(round.global_state, self.head))
+        return evidence_problem(evidence, self.judged_head(round.layout))
 
     @hookimpl
     def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
-        head = find_head(round.global_state, self.head)
+        head = self.judged_head(round.layout)
         if self.rule == "hardened":
             return hardened.score(changes, head, memory)
         return _vote(changes, head, round.generator)

@@ -1,10 +1,14 @@
 """What an attack can do."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsafe_hooks import Options
+from fedsafe_hooks import Options, State
+from fedsafe_plugins.discovery import load_class
 from fedsafe_plugins.lab.tasks import Examples, Task
 
 
@@ -37,6 +41,25 @@ class Attack(Options):
         """What the round's attackers send, from their trained changes [attackers, values]."""
         return changes
 
+    def send(self, changes: Tensor, per_round: int, generator: torch.Generator) -> Tensor:
+        """What `craft` gives, with this attack's boost and noise."""
+        crafted = self.craft(changes, per_round) * self.boost
+        size = crafted.shape[1]
+        noise = torch.stack([torch.randn(size, generator=generator) for _ in crafted]).to(crafted)
+        return crafted + self.noise * crafted.norm(dim=1, keepdim=True) * (noise / size**0.5)
+
     def goal(self, task: Task) -> Examples | None:
         """Test inputs with the labels that the adversary wants for them: ASR or BA."""
         return None
+
+
+def build_attack(entry: str | Mapping[str, Any]) -> Attack:
+    """An installed attack, from its name or from a mapping of `name` and options."""
+    options = {"name": entry} if isinstance(entry, str) else dict(entry)
+    name = str(options.pop("name", "")).strip().lower().replace("_", "-")
+    return load_class("fedsafe.attacks", name, Attack)(**options)
+
+
+def running_statistics(state: State) -> dict[str, Tensor]:
+    """What attackers leave as trained: a negative variance would give NaN, and them away."""
+    return {key: tensor for key, tensor in state.items() if ".running_" in key}

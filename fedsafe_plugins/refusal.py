@@ -1,4 +1,4 @@
-"""The report's errors, without the cost of importing torch when there are none."""
+"""Errors for the quick commands, without the cost of importing torch when there are none."""
 
 
 def refusal(message: str) -> Exception:
