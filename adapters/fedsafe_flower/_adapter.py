@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from fedsafe_flower._bundle import check_bundle
 from fedsafe_flower._metrics import is_count, logger, mend
 from fedsafe_flower._quirks import for_privacy, for_qfedavg
 from fedsafe_flower._reply import Native, Reply
@@ -97,6 +98,7 @@ class Adapter:
         """Before the first messages go out: see who the clients are. `link` leads to them."""
         if self._link is not None:
             return
+        check_bundle(self.guard.config)
         simulated = is_simulation(link)
         self.guard.attach(replace(self._host, deployed=not simulated))
         if checkpoint := self.guard.resume_point():
