@@ -74,7 +74,7 @@ class _Server:
             receiver = message.get_receiver_id()
             self._ids[receiver] = str(receiver if self._cross_silo else message.get("client_idx"))
             message.add(wire.FIELD, self._instructions)
-            if self._args.round_idx == self.first_round > 0:
+            if self.first_round:
                 message.add(wire.FIRST_ROUND, self.first_round)
         stock(message)
 
@@ -92,6 +92,7 @@ class _Server:
         self._guard.finish()
 
     def aggregate(self, stock: Callable[[], Any]) -> Any:
+        self.first_round = 0  # the clients count on from here
         if self._args.round_idx < self._rounds.resumed_after:
             return self._unchanged()
         if runs_own_security(self._args):

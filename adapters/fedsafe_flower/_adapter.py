@@ -42,6 +42,7 @@ class Adapter:
     METHODS: ClassVar[tuple[str, ...]]
 
     def __init__(self, strategy: Any, guard: Guard, **offers: Any) -> None:
+        check_bundle(guard.config)
         self.strategy, self.guard = strategy, guard
         self.traits = Traits(strategy, self.AGGREGATE)
         self.traits.refuse_unsound(guard)
@@ -98,7 +99,6 @@ class Adapter:
         """Before the first messages go out: see who the clients are. `link` leads to them."""
         if self._link is not None:
             return
-        check_bundle(self.guard.config)
         simulated = is_simulation(link)
         self.guard.attach(replace(self._host, deployed=not simulated))
         if checkpoint := self.guard.resume_point():

@@ -141,7 +141,6 @@ class MessageAdapter(Adapter):
         mean = record_of(self.mean(outcome, survivors))
         if self.traits.only_averages:
             # FedAvg would copy the one reply three times, and return it.
-            self.strategy._check_and_log_replies(batch.messages, is_train=True, validate=False)
             return mean, metrics
         records = {"arrays": mean, "metrics": MetricRecord({batch.count_key: 1})}
         with replaced(self.strategy, "train_metrics_aggr_fn", lambda *_: metrics):

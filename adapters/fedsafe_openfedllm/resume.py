@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,11 +28,6 @@ class Resumption:
         settings = {**vars(script_args), **vars(fed_args)}
         if checkpoint := self._guard.resume_point({key: settings.get(key) for key in FIXED}):
             self.done, self._save_every = checkpoint.rounds, fed_args.save_model_freq
-            # The script begins this file anew.
-            losses = Path(script_args.output_dir, "training_loss.npy")
-            kept = losses.with_name(f"training_loss-to-round-{self.done}.npy")
-            if losses.exists() and not kept.exists():
-                losses.rename(kept)
 
     def is_done(self, fed_args: Any, round_idx: int) -> bool:
         """Call it as a round begins."""

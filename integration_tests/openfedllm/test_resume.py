@@ -3,16 +3,12 @@ import json
 import pytest
 from torch.testing import assert_close
 
-from fedsafe_plugins import ConfigError
-
-
-class Crash(Exception):
-    pass
+from fedsafe_plugins import ConfigError, PluginError
 
 
 def crash_in_round_3(record):
     if record["round"] == 3:
-        raise Crash
+        raise RuntimeError("crash")
 
 
 def logged(folder):
@@ -23,16 +19,17 @@ def logged(folder):
 def test_a_resumed_run_equals_an_unbroken_one(run, algorithm, tmp_path):
     config = {"defenses": "centered-clip", "output_dir": tmp_path / "audit", "resume": True}
     flags = {"fed_alg": algorithm, "num_rounds": 4, "max_steps": 1}
-    with pytest.raises(Exception, match="Crash"):
+    with pytest.raises(PluginError, match="crash"):
         run(config | {"observers": [crash_in_round_3]}, output_dir=tmp_path, **flags)
-    early = (tmp_path / "checkpoint-2/adapter_model.safetensors").read_bytes()
+    [early] = tmp_path.rglob("checkpoint-2/adapter_model.safetensors")
+    written = early.read_bytes()
     unbroken = run("centered-clip", **flags).global_dict
     for _ in range(2):
         resumed = run(config, lora_seed=1, output_dir=tmp_path, **flags)
         assert_close(resumed.global_dict, unbroken, rtol=0, atol=0)
     assert [round["round"] for round in logged(tmp_path / "audit")] == [1, 2, 3, 4]
-    assert (tmp_path / "checkpoint-2/adapter_model.safetensors").read_bytes() == early
-    assert (tmp_path / "checkpoint-4").is_dir()
+    assert early.read_bytes() == written
+    assert len(list(tmp_path.rglob("checkpoint-4"))) == 1
 
 
 def test_history_is_not_attached_to_other_clients(run, tmp_path):
