@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-RIDGE = 1.5
+RIDGE = 5.0
 FOLDS = 8
 # The honest spread is widened for the error of a mean of few examples, as a client that trains
 # on this many would meet it.
@@ -49,6 +49,8 @@ def fit_direction(harmful: Tensor, harmless: Tensor) -> Direction:
     An example's reference update is the sign of its gradient, which is Adam's first step on it.
     """
     rows = normalize(torch.cat([harmful, harmless]))
+    # Adam divides each coordinate by its root mean square, and so do the clients.
+    rows = normalize(rows / rows.square().mean(dim=0).sqrt().clamp(min=1e-12))
     is_harmful = torch.arange(len(rows)) < len(harmful)
     gram = (rows @ rows.T).double()
     references = (normalize(rows.sign()) @ rows.T).double()
