@@ -1,7 +1,6 @@
 """Describing an installed plugin from its class alone."""
 
 import inspect
-from dataclasses import asdict
 from importlib.metadata import entry_points
 from typing import Any, Literal, get_args, get_origin
 
@@ -55,6 +54,9 @@ def _default_needs(plugin: type[Plugin]) -> dict[str, Any] | None:
             pass
 
     try:
-        return asdict(Unloaded.model_construct().needs)
+        needs = Unloaded.model_construct().needs
     except AttributeError:
         return None
+    return {
+        name: getattr(needs, name) for name in ("clients", "evidence", "exchange", "server_model")
+    }

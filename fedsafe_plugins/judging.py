@@ -101,6 +101,8 @@ class Judgement:
             return changes, dropped
         if any(plugin.needs.gram for plugin in judges):
             _ = changes.gram
+        elif passes := [plugin.needs.first_pass for plugin in judges if plugin.needs.first_pass]:
+            changes.once(passes[0])
         elif len(judges) == 1 and judges[0].needs.per_coordinate:
             changes.foresee(judges[0].needs.per_coordinate)
         elif not judges:

@@ -1,5 +1,6 @@
 """Screening: dropping what can't be aggregated, at the cost of its sender alone."""
 
+import math
 import reprlib
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -171,4 +172,10 @@ def is_dense(tensor: object) -> bool:
 
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
     """The name of the first tensor that holds NaN or infinity."""
-    return next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None)
+    # A finite sum is the quicker proof.
+    odd = (
+        key
+        for key, x in tensors.items()
+        if not (math.isfinite(x.sum().item()) or x.isfinite().all())
+    )
+    return next(odd, None)

@@ -7,13 +7,16 @@ from fedsafe_hooks import (
     Changes,
     ConfigError,
     Evidence,
+    Layout,
     Memory,
+    Needs,
     Round,
     Scores,
     State,
     hookimpl,
 )
 from fedsafe_plugins.defenses.fedrace import hardened
+from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey, survey
 from fedsafe_plugins.defenses.fedrace.head import Head, ReadsHead
 from fedsafe_plugins.defenses.fedrace.representations import evidence_problem
 
@@ -34,12 +37,15 @@ class Auto(ReadsHead):
     Paper: none; the deviance is FedRACE's.
     """
 
+    @property
+    def needs(self) -> Needs:
+        return Needs(first_pass=self._survey)
+
     @hookimpl
     def start_run(self, round: Round, memory: Memory) -> None:
-        head = self._find_head(round, memory)
+        head = self._find_head(round.layout)
         # Decided once: if clients keep the head, a later state ends in a hidden layer.
-        memory.run["classifier"] = head is not None
-        if head:
+        if memory.run.setdefault("classifier", head is not None) and head:
             chose = f"a classifier that ends in {head.description}"
             blind = "poison that is small and looks like a rare class"
         elif _is_lora(round.global_state):
@@ -52,7 +58,7 @@ class Auto(ReadsHead):
 
     @hookimpl
     def check_evidence(self, round: Round, evidence: Evidence, memory: Memory) -> str | None:
-        head = self._find_head(round, memory)
+        head = self._find_head(round.layout) if memory.run["classifier"] else None
         return evidence_problem(evidence, head) if head else None
 
     @hookimpl
@@ -66,15 +72,19 @@ class Auto(ReadsHead):
                 "OpenFedLLM.",
                 len(changes),
             )
-        return hardened.score(changes, self._find_head(round, memory), memory)
+        head = self._find_head(round.layout)
+        if head and not memory.run["classifier"]:
+            return hardened.score(changes, survey(changes, None), None, memory)
+        return hardened.score(changes, changes.once(self._survey), head, memory)
 
-    def _find_head(self, round: Round, memory: Memory) -> Head | None:
+    def _survey(self, changes: Changes) -> Survey:
+        return survey(changes, self._find_head(changes.layout))
+
+    def _find_head(self, layout: Layout) -> Head | None:
         if self.head is not None:
-            return self.judged_head(round.layout)
-        if not memory.run.get("classifier", True):
-            return None
+            return self.judged_head(layout)
         with suppress(ConfigError):
-            head = self.judged_head(round.layout)
+            head = self.judged_head(layout)
             return head if head.classes <= MAX_CLASSES else None
         return None
 

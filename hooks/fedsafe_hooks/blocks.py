@@ -88,21 +88,23 @@ def gram_matrix(layout: Layout, rows: Rows) -> Tensor:
     n, in_wide_tensors = len(rows), sum(size for size in layout.sizes if size >= THREADED_COLUMNS)
     # Threads that share a wide row each read their own part, so that nothing moves between them.
     threaded = n >= THREADED_GRAM_ROWS or 2 * in_wide_tensors > layout.size
-    onednn = _ONEDNN and n > 8 and (layout.device.type, layout.dtype) == ("cpu", torch.float32)
     gram = torch.zeros(n, n, dtype=torch.float64, device=layout.device)
     for _, block in read_blocks(layout, rows, threaded):
         with on_one_core(block, unless=threaded):
-            # oneDNN compiles a kernel for each shape, which a small block doesn't repay.
-            if not (onednn and block.shape[1] > 1024):
-                gram += block @ block.T
-                continue
             for i in range(0, n, GRAM_TILE_ROWS):
                 tile = slice(i, i + GRAM_TILE_ROWS)
-                gram[i:, tile] += torch.ops.mkldnn._linear_pointwise(
-                    block[i:], block[tile], None, "none", [], ""
-                )
+                gram[i:, tile] += inner_products(block[i:], block[tile])
     index = torch.arange(n, device=layout.device)
     return gram.where(index[:, None] >= index, gram.T).cpu()
+
+
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`."""
+    # oneDNN compiles a kernel for each shape, which a small block doesn't repay.
+    large = len(left) > 8 and left.numel() > 1 << 14
+    if _ONEDNN and large and left.is_cpu and left.dtype is torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return left @ right.T
 
 
 def squared_norms(block: Tensor, centre: Tensor | None = None) -> Tensor:

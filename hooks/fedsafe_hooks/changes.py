@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from fedsafe_hooks.blocks import gram_matrix, mean_change, read_blocks, squared_
 from fedsafe_hooks.cores import on_one_core
 from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.replies import ClientUpdate
+
+T = TypeVar("T")
 
 
 class Changes:
@@ -29,6 +32,7 @@ class Changes:
         self.ids = [update.client_id for update in updates]
         self._last_sum: tuple[Tensor, Tensor] | None = None
         self._foreseen: dict[Callable[[Tensor], Tensor], Tensor] = {}
+        self._read: dict[object, Any] = {}
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -104,6 +108,12 @@ class Changes:
 
         self._foreseen[rule] = self.per_coordinate(noting_squares)
         self.norms = torch.stack(squares).double().sum(dim=0).sqrt().cpu()
+
+    def once(self, read: Callable[[Changes], T]) -> T:
+        """`read(self)`, computed at most once for this view."""
+        if read not in self._read:
+            self._read[read] = read(self)
+        return self._read[read]
 
     def total(self, term: Callable[[slice, Tensor], Tensor]) -> Tensor:
         """The sum of `term(columns, block)` over all blocks, in float64 on the CPU."""

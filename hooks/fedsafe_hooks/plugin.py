@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
+from fedsafe_hooks.changes import Changes
 from fedsafe_hooks.errors import ConfigError, unknown_name
 
 
@@ -60,6 +61,9 @@ class Needs:
     per_coordinate: Callable[[Tensor], Tensor] | None = None
     """What it hands to `changes.per_coordinate`. Only a hint: screening may run it in the same
     pass, so it must be pure, and not raise on a block of few rows or with NaN in it."""
+    first_pass: Callable[[Changes], object] | None = None
+    """What it hands to `changes.once`. Only a hint: if it sets `changes.norms`, screening needs
+    no pass of its own. It may meet NaN, and runs again if screening drops somebody."""
 
 
 class Plugin(Options):

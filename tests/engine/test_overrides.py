@@ -85,7 +85,7 @@ def test_one_client_on_two_connections_does_not_count_twice():
 
 def test_a_new_id_is_trusted_no_more_than_a_known_honest_one():
     guard = Guard.from_config("auto")
-    state, updates = random_round(9)
+    state, updates = random_round(9, [(40, 30)])
     guard.run_round(state, updates[:8])
     verdicts = guard.run_round(state, updates).verdicts
     assert verdicts["c08"].weight <= min(verdicts[f"c0{i}"].weight for i in range(8))

@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from itertools import pairwise, starmap
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_an_honest_federation_is_left_alone(task, defense):
     ("attack", "reason"),
     [
         (InnerProduct(), "like client"),
-        (MinMax(noise=1), "like client"),
+        (MinMax(noise=1), "against the others"),
         (InnerProduct(below_head=True), "layer 'statistical'"),
         (Offset(honest_evidence=True, claim=1000), "raises class 1 "),
         (LabelFlip(share=0.3), "pulls class"),
@@ -175,3 +176,27 @@ def test_a_named_head_must_exist():
         Guard.from_config([{"name": "auto", "head": "fc"}]).instructions(
             torch.nn.Linear(2, 2).state_dict()
         )
+
+
+@pytest.mark.parametrize("defense", ["auto", "fedrace"])
+def test_the_only_holder_of_a_class_is_not_shut_out(task, defense):
+    setting = Setting(clients=12, per_round=12, attackers=0, rounds=8, width=64, batch_size=32)
+    federation, rare = Federation(setting, task, seed=0), task.train[1] == 7
+    federation._shards = [shard[~rare[shard]] for shard in federation._shards]
+    federation._shards[0] = torch.cat([federation._shards[0][:20], rare.nonzero().flatten()])
+    outcomes = [outcome for _, outcome in simulate(federation, Guard.from_config(defense), None)]
+    assert sum("0" in outcome.flagged for outcome in outcomes) <= 2
+    assert outcomes[-1].verdicts["0"].weight == 1
+
+
+@pytest.mark.parametrize("shape", [(16, 10), (64, 32, 10), (32, 100)])
+@pytest.mark.parametrize("n", [3, 5, 20])
+def test_clients_that_send_only_noise_are_rarely_accused(shape, n):
+    torch.manual_seed(0)
+    state = torch.nn.Sequential(*starmap(torch.nn.Linear, pairwise(shape))).state_dict()
+    guard, flagged = Guard.from_config("auto"), 0
+    for _ in range(20):
+        sent = [{k: x + 0.01 * torch.randn_like(x) for k, x in state.items()} for _ in range(n)]
+        replies = [ClientUpdate(str(i), trained, 1) for i, trained in enumerate(sent)]
+        flagged += len(guard.run_round(state, replies).flagged)
+    assert flagged <= 0.05 * 20 * n

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fedsafe_hooks.blocks import inner_products
 from fedsafe_plugins.kernels import sort_rows
 
 
@@ -21,8 +22,9 @@ def median_representations(
     """
     holders = has_class[subsets].sum(dim=1)
     # Absent classes sort to the end, so the middle of the holders is at a known rank.
-    padded = representations.masked_fill(~has_class[..., None], torch.inf)
-    ranked = sort_rows(padded[subsets.T].flatten(1)).reshape(-1, representations.shape[2])
+    padded = representations + torch.where(has_class, 0, torch.inf)[..., None]
+    members = padded.index_select(0, subsets.T.flatten().to(padded.device))
+    ranked = sort_rows(members.view(subsets.shape[1], -1)).reshape(-1, representations.shape[2])
     cells = torch.arange(holders.numel(), device=holders.device).view_as(holders)
     lower = ranked[cells + (holders - 1).clamp(min=0) // 2 * holders.numel()]
     upper = ranked[cells + holders // 2 * holders.numel()]
@@ -32,11 +34,11 @@ def median_representations(
 def client_residuals(weights: Tensor, biases: Tensor, medians: Tensor, known: Tensor) -> Tensor:
     """[K, n]: Eqs. 11 and 12, from heads [n, C, d] and [n, C], and `median_representations`."""
     n, classes, _ = weights.shape
-    logits = torch.addmm(biases.reshape(-1, 1), weights.flatten(0, 1), medians.flatten(0, 1).T)
-    # Indexed [client, predicted class, subset, true class].
-    log_probabilities = logits.view(n, classes, -1, classes).log_softmax(dim=1)
-    deviance = -2 * log_probabilities.diagonal(dim1=1, dim2=3).double() * known
-    return torch.xlogy(deviance, deviance).sum(dim=2).T.cpu()
+    logits = inner_products(medians.flatten(0, 1), weights.flatten(0, 1)).add_(biases.flatten())
+    # Indexed [subset, true class, client, predicted class].
+    log_probabilities = logits.view(-1, classes, n, classes).log_softmax(dim=3)
+    deviance = -2 * log_probabilities.diagonal(dim1=1, dim2=3).double() * known[:, None]
+    return torch.xlogy(deviance, deviance).sum(dim=2).cpu()
 
 
 def theorem_one_cut(residuals: Tensor) -> Tensor:

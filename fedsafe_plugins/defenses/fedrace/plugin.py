@@ -21,6 +21,7 @@ from fedsafe_hooks import (
     hookimpl,
 )
 from fedsafe_plugins.defenses.fedrace import detection, hardened
+from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey, survey
 from fedsafe_plugins.defenses.fedrace.head import Head, ReadsHead
 from fedsafe_plugins.defenses.fedrace.representations import (
     REPRESENTATIONS,
@@ -54,7 +55,7 @@ class FedRace(ReadsHead):
     @property
     def needs(self) -> Needs:
         if self.rule == "hardened":
-            return Needs()
+            return Needs(first_pass=self._survey)
         return Needs(clients=3, evidence=(REPRESENTATIONS,), equal_counts=True)
 
     @hookimpl
@@ -81,8 +82,11 @@ class FedRace(ReadsHead):
     def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
         head = self.judged_head(round.layout)
         if self.rule == "hardened":
-            return hardened.score(changes, head, memory)
+            return hardened.score(changes, changes.once(self._survey), head, memory)
         return _vote(changes, head, round.generator)
+
+    def _survey(self, changes: Changes) -> Survey:
+        return survey(changes, self.judged_head(changes.layout))
 
 
 def _vote(changes: Changes, head: Head, generator: torch.Generator) -> Scores:

@@ -10,18 +10,25 @@ import torch
 from fedsafe_hooks import Changes, Memory, Scores
 from fedsafe_plugins.defenses.fedrace.hardened.classes import ClassSignals
 from fedsafe_plugins.defenses.fedrace.hardened.layers import LayerSignals
+from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey
 from fedsafe_plugins.defenses.fedrace.hardened.suspicion import FLAG_AT, judge, unsuspected
 from fedsafe_plugins.defenses.fedrace.head import Head
 
 
-def score(changes: Changes, head: Head | None, memory: Memory) -> Scores:
+def score(changes: Changes, survey: Survey, head: Head | None, memory: Memory) -> Scores:
     """Judge a round, and learn from the clients that pass."""
-    layers = LayerSignals(changes, head)
+    layers = LayerSignals(changes, survey)
     copies = layers.copies(memory)
     trusted = unsuspected(changes.ids, memory, copies)
     signals = layers.signals(trusted, memory)
     classes = ClassSignals(changes, head, trusted, memory) if head else None
-    scores = judge(changes.ids, [*signals, *(classes.signals() if classes else ())], copies, memory)
+    scores = judge(
+        changes.ids,
+        [*signals, *(classes.signals() if classes else ())],
+        copies,
+        layers.sizes(trusted),
+        memory,
+    )
     passed = torch.tensor([(scores[id_].value or 0) < FLAG_AT for id_ in changes.ids])
     layers.remember(passed, memory)
     if classes:

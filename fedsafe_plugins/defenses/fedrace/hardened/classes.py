@@ -6,11 +6,14 @@ class pull the row toward that class (a flip). Those of all classes, or a revers
 the row without moving it toward its own (a backdoor).
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedsafe_hooks import Changes, Memory
+from fedsafe_hooks.blocks import inner_products
 from fedsafe_plugins.defenses.fedrace import detection
 from fedsafe_plugins.defenses.fedrace.hardened.suspicion import Signal
 from fedsafe_plugins.defenses.fedrace.head import Head
@@ -18,8 +21,8 @@ from fedsafe_plugins.defenses.fedrace.representations import stack_evidence
 from fedsafe_plugins.kernels import median
 
 RIDGE = 0.01
-# An oddity that a second client shows too counts this many times more.
-ECHO = 2.0
+# An oddity that a second client shows too counts up to this many times more.
+ECHO = 2.3
 # A row teaches its class's direction if it is less odd than this share of a usual client's worst.
 BELIEVED = 0.7
 # The share of the learned directions that is kept over 16 accepted replies.
@@ -47,7 +50,7 @@ class ClassSignals:
         # each client's shared part is replaced by the usual one and can hide nothing.
         shared = rows.mean(dim=1, keepdim=True)
         size = rows.sub_(shared).flatten(1).norm(dim=1)[:, None, None] / head.classes**0.5
-        self._changed = size.flatten().cpu() > 0
+        self._measured = size.flatten().cpu() > 0
         size = size.clamp(min=1e-20)
         rows.div_(size).add_((shared / size)[trusted].median(dim=0).values)
 
@@ -70,6 +73,8 @@ class ClassSignals:
         if learned is None or learned.shape != rows.shape[1:]:
             self._compare_with(median(rows[trusted].flatten(1)).view(rows.shape[1:]))
             learned = self._learn(trusted)
+            # So few would be compared with little but themselves.
+            self._measured &= len(changes) > 3
         self._compare_with(learned)
 
     def signals(self) -> list[Signal]:
@@ -80,9 +85,10 @@ class ClassSignals:
         # Ridge regression of each row on the class directions says which classes pulled it.
         identity = torch.eye(classes).to(directions)
         readers = torch.linalg.solve(directions @ directions.T + RIDGE * identity, directions)
-        pulls = (self._rest @ normalize(readers, dim=1).T).mul_(
-            (1 - identity) * self._known[:, None]
-        )
+        pulls = inner_products(self._rest.flatten(0, 1), normalize(readers, dim=1))
+        pulls = pulls.view(-1, classes, classes).mul_((1 - identity) * self._known[:, None])
+        # A client's main class has a long row, which magnifies any error in the directions.
+        pulls /= self._rest.norm(dim=2, keepdim=True).clamp(min=1).sqrt()
         foreign, pair = _corroborated(pulls.flatten(1)).max(dim=1)
 
         deviance = torch.full(unearned.shape, torch.nan)
@@ -90,19 +96,21 @@ class ClassSignals:
             # Like a logarithm, but Eq. 12 can be negative.
             residuals = detection.client_residuals(*self._heads, *self._medians)[0]
             deviance = (residuals / classes).asinh()
-        # The largest of a few rows varies more between honest clients than the largest of many.
-        few = max(1, (100 / classes) ** 0.5)
+        # Honest clients vary more where the rows are few or short.
+        few = max(1, 100 / classes, 256 / directions.shape[1]) ** 0.5
         return [
             Signal(
-                self._if_changed(unearned),
+                self._if_measured(unearned),
                 least_spread=0.04 * few,
+                # As a few classes are learned, only hard examples raise a row, and they look odd.
+                relative_spread=0.45 * (few - 1),
                 most_spread=0.12 * few,
                 describe=lambda i, _: (
                     f"raises class {raised[i]} without examples that look like it"
                 ),
             ),
             Signal(
-                self._if_changed(foreign),
+                self._if_measured(foreign),
                 least_spread=0.018 * few,
                 most_spread=0.045 * few,
                 describe=lambda i, _: (
@@ -110,7 +118,7 @@ class ClassSignals:
                 ),
             ),
             Signal(
-                self._if_changed(deviance),
+                self._if_measured(deviance),
                 least_spread=0.15,
                 describe=lambda i, _: "its last layer misreads the round's class representations",
             ),
@@ -139,14 +147,15 @@ class ClassSignals:
         weights = (self._rise - self._rise.median()).clamp(0, 1) * believed
         return torch.einsum("nc,ncd->cd", weights, self._rest)
 
-    def _if_changed(self, values: Tensor) -> Tensor:
-        return values.cpu().where(self._changed, torch.nan)[:, None]
+    def _if_measured(self, values: Tensor) -> Tensor:
+        return values.cpu().where(self._measured, torch.nan)[:, None]
 
 
 def _corroborated(values: Tensor) -> Tensor:
     """Honest clients are each odd in their own way; accomplices are odd in the same column."""
     second = values.where(values < values.amax(dim=0), 0).amax(dim=0)
-    return values + ECHO * values.minimum(second)
+    # Among few columns, honest clients meet by chance.
+    return values + ECHO * math.exp(-len(values) / values.shape[1]) * values.minimum(second)
 
 
 def _directions(vectors: Tensor, common: Tensor) -> Tensor:

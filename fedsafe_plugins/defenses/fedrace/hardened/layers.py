@@ -1,35 +1,24 @@
 """Signals for any model: the size and direction of each layer's change."""
 
-from itertools import groupby
-
 import torch
 from torch import Tensor
 
-from fedsafe_hooks import Changes, Layout, Memory
+from fedsafe_hooks import Changes, Memory
+from fedsafe_plugins.defenses.fedrace.hardened.survey import STATISTICS, Survey
 from fedsafe_plugins.defenses.fedrace.hardened.suspicion import Signal
-from fedsafe_plugins.defenses.fedrace.head import Head
 
-MOST_GROUPS = 8
-SKETCH_VALUES = 1024
 SAME = 0.999
 # A layer's change below this share of a usual client's whole change can do no harm.
 NEGLIGIBLE = 0.05
 
 
 class LayerSignals:
-    """Reads the round once, a group of layers at a time. Tensors here are [groups, n, ...]."""
+    """Tensors here are [groups, n, ...]."""
 
-    def __init__(self, changes: Changes, head: Head | None) -> None:
+    def __init__(self, changes: Changes, survey: Survey) -> None:
         self._changes = changes
-        groups = group_layers(changes.layout, head)
-        self._names = list(groups)
-        # Odd, so that it doesn't keep hitting the same column of a matrix.
-        stride = changes.layout.size // SKETCH_VALUES | 1
-        grams, radials, sketches = zip(
-            *(_read(changes.only(keys), stride) for keys in groups.values()), strict=True
-        )
-        gram, radial = torch.stack(grams), torch.stack(radials)
-        self._sketches = torch.cat(sketches, dim=1)
+        self._names, self._sketches = survey.names, survey.sketches
+        gram, radial = survey.gram, survey.radial
         self._norms = gram.diagonal(dim1=1, dim2=2).sqrt()
         self._negligible = NEGLIGIBLE * self._norms.norm(dim=0).median()
         # Weight decay moves every client along the weights, which says nothing about its data.
@@ -38,11 +27,13 @@ class LayerSignals:
         lengths = gram.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
         # A change too small to matter has no direction: NaN.
         least = 0.1 * self._negligible
-        self._directed = lengths > least.maximum(0.2 * self._norms)
+        # Running statistics are no gradient steps: clients with like data agree on them exactly.
+        trained = torch.tensor([name != STATISTICS for name in self._names])[:, None]
+        self._directed = (lengths > least.maximum(0.2 * self._norms)) & trained
         lengths = lengths.where(self._directed, torch.inf)
         self._cosines = gram / lengths[:, :, None] / lengths[:, None, :]
         self._growth = (radial / self._norms).where(
-            (self._norms > least) & ~self._only_decays, torch.nan
+            (self._norms > least) & ~self._only_decays & trained, torch.nan
         )
 
     def copies(self, memory: Memory) -> Tensor:
@@ -58,15 +49,19 @@ class LayerSignals:
             self._size(trusted),
             self._opposition(trusted),
             Signal(
-                self._growth.T,
+                -self._growth.T,
                 least_spread=0.012,
                 relative_spread=0.25,
-                two_sided=True,
-                describe=lambda i, g: f"rescales the weights of {self._names[g]} unlike the others",
+                describe=lambda i, g: f"shrinks the weights of {self._names[g]} unlike the others",
             ),
             self._likeness(),
             self._turnabout(memory),
         ]
+
+    def sizes(self, trusted: Tensor) -> list[float]:
+        """Each change's length, as a multiple of the usual one."""
+        norms = self._norms.norm(dim=0)
+        return (norms / norms[trusted].median()).nan_to_num(1).tolist()
 
     def remember(self, passed: Tensor, memory: Memory) -> None:
         """Keep a few values of each accepted change, to compare its client's next one with."""
@@ -128,47 +123,10 @@ class LayerSignals:
         return Signal(
             -cosine[:, None],
             least_spread=0.15,
+            harmless=0,
             describe=lambda i, _: f"turns against its own last update (cosine {cosine[i]:.2f})",
         )
 
     def _among_others(self, values: Tensor) -> Tensor:
         # What holds between two replies says nothing about which of them is odd.
         return values.where(self._directed & (len(self._changes) > 2), torch.nan).T
-
-
-def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:
-    """In one pass: the Gram matrix, each change's part along the weights, and a few values."""
-    weights = torch.nn.functional.normalize(
-        changes.layout.flatten(changes.layout.global_state), dim=0
-    )
-    samples = []
-
-    def products(columns: slice, block: Tensor) -> Tensor:
-        samples.append(block[:, -columns.start % stride :: stride].clone())
-        return torch.cat([block @ block.T, (block @ weights[columns])[:, None]], dim=1)
-
-    total = changes.total(products)
-    return total[:, :-1], total[:, -1], torch.cat(samples, dim=1).float().cpu()
-
-
-def group_layers(layout: Layout, head: Head | None) -> dict[str, list[str]]:
-    """Keys by a name for the group: runs of layers, running statistics, and the last layer."""
-    last = [key for key in (head.weight, head.bias) if key] if head else []
-    statistics, layers = [], list[list[str]]()
-    for key, size in zip(layout.keys, layout.sizes, strict=True):
-        if key.endswith(("running_mean", "running_var")):
-            statistics.append(key)
-        elif size and key not in last:
-            # A vector is too small to have a direction of its own, so it joins the matrix before.
-            if not layers or layout.global_state[key].dim() > 1:
-                layers.append([])
-            layers[-1].append(key)
-    groups = {}
-    for _, run in groupby(enumerate(layers), lambda pair: pair[0] * MOST_GROUPS // len(layers)):
-        members = [layer for _, layer in run]
-        ends = [
-            f"layer {layer[0].removesuffix('.weight')!r}" for layer in (members[0], members[-1])
-        ]
-        groups[" to ".join(dict.fromkeys(ends))] = [key for layer in members for key in layer]
-    extra = {"the running statistics": statistics, "the last layer": last}
-    return groups | {name: members for name, members in extra.items() if members}

@@ -17,10 +17,13 @@ FLAG_AT = 2.5
 CARRY = 0.6
 # What one round can add to a client's record: one alarm, however loud, doesn't cost it the next.
 MOST_RECORDED = 4.0
-TAIL = 0.5
+# Honest clients have heavier tails than a normal law, which this quantile of them shows.
+TAIL = 0.75
+LEAST_WEIGHT = 0.05
 # Accepted replies from earlier rounds fill a small round up to this many, and steady the spread.
 LEAST_PEERS = 7
 REMEMBERED = 48
+FEW_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,8 @@ class Signal:
     """The same, as a share of the usual value."""
     most_spread: float = math.inf
     """Attackers can't stretch the scale beyond this."""
-    two_sided: bool = False
+    harmless: float = -math.inf
+    """A value up to this accuses nobody, however unusual it is."""
 
 
 def unsuspected(ids: Sequence[str], memory: Memory, copies: Tensor) -> Tensor:
@@ -51,8 +55,17 @@ def _majority(suspicion: Tensor, eligible: Tensor) -> Tensor:
     return eligible & ((suspicion < FLAG_AT) | (suspicion <= level))
 
 
-def judge(ids: Sequence[str], signals: Sequence[Signal], copies: Tensor, memory: Memory) -> Scores:
-    """suspicion = CARRY x the client's last + the sum over signals of max(0, z - USUAL)."""
+def judge(
+    ids: Sequence[str],
+    signals: Sequence[Signal],
+    copies: Tensor,
+    sizes: list[float],
+    memory: Memory,
+) -> Scores:
+    """suspicion = CARRY x the client's last + the sum over signals of max(0, z - USUAL).
+
+    `sizes` are the changes' lengths, as multiples of the usual one.
+    """
     values = torch.cat([signal.values.double().cpu() for signal in signals], dim=1)
     past = memory.run.get("past", values.new_empty(0, 2, values.shape[1]))
     if past.shape[2] != values.shape[1]:
@@ -85,7 +98,7 @@ def judge(ids: Sequence[str], signals: Sequence[Signal], copies: Tensor, memory:
                 signals[s].describe(i, int(worst[s].indices[i])) for s in strongest if excess[i, s]
             ]
             seen += ["was suspect in earlier rounds"] * bool(carried[i] > excess[i].sum())
-        scores[id_] = Score(_weight(level), "; ".join(seen), level, FLAG_AT)
+        scores[id_] = Score(_weight(level, sizes[i]), "; ".join(seen), level, FLAG_AT)
     return scores
 
 
@@ -93,9 +106,9 @@ def _standardise(
     values: Tensor, signals: Sequence[Signal], trusted: Tensor, past: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each value less the honest median, and the same in honest standard deviations."""
-    least, relative, most, two_sided = torch.tensor(
+    least, relative, most, harmless = torch.tensor(
         [
-            (signal.least_spread, signal.relative_spread, signal.most_spread, signal.two_sided)
+            (signal.least_spread, signal.relative_spread, signal.most_spread, signal.harmless)
             for signal in signals
             for _ in range(signal.values.shape[1])
         ]
@@ -104,23 +117,28 @@ def _standardise(
     peers = torch.cat([values[trusted], past[max(0, len(past) - missing) :, 0]])
     centre = peers.nanmedian(dim=0).values
     residuals = values - centre
-    deviations = torch.cat([residuals[trusted], past[:, 1]]).abs()
-    # 1.4826 turns a median deviation into a standard one; few samples often understate it.
-    caution = (
-        1
-        / statistics.NormalDist().inv_cdf(0.5 + TAIL / 2)
-        * (1 + 6 / deviations.isfinite().sum(dim=0))
-    )
-    spread = (caution * deviations.nanquantile(TAIL, dim=0)).clamp(
-        least.maximum(relative * centre.abs()), most
-    )
-    z = torch.where(two_sided > 0, residuals.abs(), residuals) / spread
+    earlier = past[:, 1].abs()
+    # The median resists this round's attackers. The accepted past shows the honest tail.
+    spread = _spread(torch.cat([residuals[trusted].abs(), earlier]), 0.5)
+    if len(past):
+        spread = spread.fmax(_spread(earlier, TAIL))
+    # A handful of replies can agree by chance.
+    least = least * (1 + (FEW_SAMPLES / (int(trusted.sum()) + len(past))) ** 2)
+    spread = spread.clamp(least.maximum(relative * centre.abs()), most)
+    z = (residuals / spread).minimum(USUAL + (values - harmless).relu() / spread)
     return residuals, z.nan_to_num(0.0)
 
 
-def _weight(suspicion: float) -> float:
+def _spread(deviations: Tensor, quantile: float) -> Tensor:
+    """The standard deviation of a normal law with this quantile, widened for few samples."""
+    caution = 1 + 6 / deviations.isfinite().sum(dim=0)
+    normal = statistics.NormalDist().inv_cdf((1 + quantile) / 2)
+    return caution * deviations.nanquantile(quantile, dim=0) / normal
+
+
+def _weight(suspicion: float, size: float) -> float:
     """A client that is only a little odd keeps some say, so the model can learn its rare data."""
     if suspicion < FLAG_AT:
         return 1.0
-    weight = 0.9 * FLAG_BELOW * math.exp(FLAG_AT - suspicion)
-    return weight if weight > 0.02 else 0.0
+    weight = 0.9 * FLAG_BELOW * math.exp(1 - suspicion / FLAG_AT) / max(1, size)
+    return weight if weight > LEAST_WEIGHT else 0.0
