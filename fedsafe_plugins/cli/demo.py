@@ -1,5 +1,6 @@
 """`fedsafe demo`."""
 
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +17,12 @@ CLIENTS, ATTACKERS, ROUNDS = 12, 3, 12
 
 @click.command()
 @click.option("--defense", default="auto", show_default=True, help="The defense to show.")
-def command(defense: str) -> None:
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A new folder for the log and the report.  [default: runs/demo-<time>]",
+)
+def command(defense: str, output: Path | None) -> None:
     """Watch a Flower federation get poisoned, and then survive the same attack."""
     if not (find_spec("flwr") and find_spec("ray")):
         raise click.ClickException("The demo runs on Flower: install the `flower` extra.")
@@ -25,11 +31,14 @@ def command(defense: str) -> None:
 
     from fedsafe_plugins import Guard
     from fedsafe_plugins.audit.log import silenced
+    from fedsafe_plugins.audit.page import NEEDS_EXTRA, can_render
+    from fedsafe_plugins.audit.report import write_page
     from fedsafe_plugins.lab.attacks.untargeted import InnerProduct
     from fedsafe_plugins.lab.federation import Setting
     from fedsafe_plugins.lab.offline import flower_offline
 
-    Guard.from_config([defense])
+    output = output or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
+    Guard.from_config({"defenses": [defense], "output_dir": output}).check_output_dir()
     console = Console(highlight=False)
     console.print(
         f"{CLIENTS} Flower clients learn scikit-learn's digits, unevenly split. Clients 0 to "
@@ -54,13 +63,14 @@ def command(defense: str) -> None:
 
         from fedsafe_plugins.lab.flower_run import Scenario, run_on_flower
 
-        scenarios = {name: Scenario(listed) for name, listed in runs.items()}
+        scenarios = {name: Scenario(listed, output_dir=output) for name, listed in runs.items()}
         results = run_on_flower(setting, InnerProduct(), scenarios, Path.cwd(), on_round)
     console.print()
     for name, result in results.items():
         console.print(f"Test accuracy, {name}: [bold]{result.accuracies[-1]:.1%}")
     console.print()
     console.print(_exclusions(results[f"defended by {defense}"]))
+    click.echo(f"\nThe report: {write_page(output)}" if can_render() else f"\n{NEEDS_EXTRA}")
 
 
 def _exclusions(result: "Result") -> "Table":

@@ -18,7 +18,6 @@ from flwr.serverapp.strategy.strategy_utils import sample_nodes
 from flwr.simulation import run_simulation
 
 import fedsafe_flower
-from fedsafe_hooks import Outcome, Plugin, hookimpl
 from fedsafe_plugins.lab.attacks import Attack
 from fedsafe_plugins.lab.federation import Federation, Setting
 from fedsafe_plugins.lab.simulation import Clients
@@ -32,6 +31,7 @@ class Scenario:
     defense: str | dict[str, Any] | None = None
     attackers_removed: bool = False
     seed: int = 0
+    output_dir: Path | None = None
 
 
 @dataclass
@@ -40,14 +40,6 @@ class Result:
 
     accuracies: list[float] = field(default_factory=list)
     flagged: list[dict[int, str]] = field(default_factory=list)
-
-
-class _Watcher(Plugin):
-    callback: Callable[[Outcome], None]
-
-    @hookimpl
-    def post_round(self, outcome: Outcome) -> None:
-        self.callback(outcome)
 
 
 def run_on_flower(
@@ -115,13 +107,19 @@ def _serve(
             result.accuracies.append(federation.accuracy(state, federation.task.test))
             on_round(result.accuracies[-1])
 
-    def watch(outcome: Outcome) -> None:
-        reasons = {clients[id_]: outcome.verdicts[id_].reasons[-1] for id_ in outcome.flagged}
-        result.flagged.append(reasons)
+    def watch(record: dict[str, Any]) -> None:
+        flagged = {name: v["reasons"] for name, v in record["verdicts"].items() if v["flagged"]}
+        result.flagged.append({int(name): reasons[-1] for name, reasons in flagged.items()})
 
     strategy = SeededFedAvg(fraction_evaluate=0)
     if scenario.defense:
-        config = {"defenses": [scenario.defense, _Watcher(callback=watch)], "seed": scenario.seed}
+        config = {
+            "defenses": [scenario.defense],
+            "observers": [watch],
+            "names": dict(clients),
+            "seed": scenario.seed,
+            "output_dir": scenario.output_dir,
+        }
         strategy = fedsafe_flower.defend(strategy, config)
     strategy.start(
         grid,
