@@ -18,6 +18,8 @@ class LayerSignals:
     def __init__(self, changes: Changes, survey: Survey) -> None:
         self._changes = changes
         self._names, self._sketches = survey.names, survey.sketches
+        # The spread of a cosine between random directions, which is wide in a small layer.
+        self._chance = survey.sizes.rsqrt()
         gram, radial = survey.gram, survey.radial
         self._norms = gram.diagonal(dim1=1, dim2=2).sqrt()
         self._negligible = NEGLIGIBLE * self._norms.norm(dim=0).median()
@@ -50,7 +52,7 @@ class LayerSignals:
             self._opposition(trusted),
             Signal(
                 -self._growth.T,
-                least_spread=0.012,
+                least_spread=(3 * self._chance).clamp(min=0.012),
                 relative_spread=0.25,
                 describe=lambda i, g: f"shrinks the weights of {self._names[g]} unlike the others",
             ),
@@ -91,7 +93,7 @@ class LayerSignals:
         ).sqrt()
         return Signal(
             self._among_others(-cosine.where(peers.sum(dim=1) > 1, torch.nan)),
-            least_spread=0.02,
+            least_spread=self._chance.clamp(0.02, 0.2),
             relative_spread=0.3,
             describe=lambda i, g: (
                 f"moves {self._names[g]} against the others (cosine {cosine[g, i]:.2f})"
@@ -103,7 +105,7 @@ class LayerSignals:
         cosine, nearest = (self._cosines - 2 * torch.eye(len(ids))).max(dim=2)
         return Signal(
             self._among_others(cosine.clamp(-SAME, 1 - 1e-6).atanh()),
-            least_spread=0.015,
+            least_spread=self._chance.clamp(min=0.015),
             relative_spread=0.2,
             describe=lambda i, g: (
                 f"changes {self._names[g]} like client {ids[int(nearest[g, i])]!r} "

@@ -21,6 +21,8 @@ class Survey:
     """What the signals for any model are made from."""
 
     names: list[str]
+    sizes: Tensor
+    """[groups]: how many values each holds."""
     gram: Tensor
     """[groups, n, n]"""
     radial: Tensor
@@ -34,12 +36,14 @@ def survey(changes: Changes, head: Head | None) -> Survey:
     groups = _group_layers(changes.layout, head)
     # Odd, so that it doesn't keep hitting the same column of a matrix.
     stride = changes.layout.size // SKETCH_VALUES | 1
-    grams, radials, sketches = zip(
-        *(_read(changes.only(keys), stride) for keys in groups.values()), strict=True
-    )
+    parts = [changes.only(keys) for keys in groups.values()]
+    grams, radials, sketches = zip(*(_read(part, stride) for part in parts), strict=True)
     if "norms" not in vars(changes):
         changes.norms = sum(grams[1:], grams[0]).diagonal().sqrt()
-    return Survey(list(groups), torch.stack(grams), torch.stack(radials), torch.cat(sketches, 1))
+    sizes = torch.tensor([part.layout.size for part in parts])
+    return Survey(
+        list(groups), sizes, torch.stack(grams), torch.stack(radials), torch.cat(sketches, 1)
+    )
 
 
 def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:

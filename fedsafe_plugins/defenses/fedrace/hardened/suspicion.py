@@ -31,8 +31,8 @@ class Signal:
     """One measure of each client, as [n, parts]. High is odd, and NaN is not measured."""
 
     values: Tensor
-    least_spread: float
-    """Differences on this scale never matter, however alike the honest clients are."""
+    least_spread: float | Tensor
+    """Differences on this scale never matter, however alike the honest are. Or one a part."""
     describe: Callable[[int, int], str]
     """What was seen, given a client's row and the part."""
     relative_spread: float = 0.0
@@ -106,13 +106,15 @@ def _standardise(
     values: Tensor, signals: Sequence[Signal], trusted: Tensor, past: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each value less the honest median, and the same in honest standard deviations."""
-    least, relative, most, harmless = torch.tensor(
-        [
-            (signal.least_spread, signal.relative_spread, signal.most_spread, signal.harmless)
-            for signal in signals
-            for _ in range(signal.values.shape[1])
-        ]
-    ).T
+
+    def by_column(field: str) -> Tensor:
+        return torch.cat(
+            [torch.as_tensor(getattr(s, field)).expand(len(s.values.T)) for s in signals]
+        )
+
+    least, relative, most, harmless = map(
+        by_column, ("least_spread", "relative_spread", "most_spread", "harmless")
+    )
     missing = max(0, LEAST_PEERS - len(values))
     peers = torch.cat([values[trusted], past[max(0, len(past) - missing) :, 0]])
     centre = peers.nanmedian(dim=0).values
