@@ -20,6 +20,7 @@ unit: .venv/test.ready
 # Real toolkits: Flower here, and the others in the environments that nox builds.
 integration: .venv/test.ready
 	$(BIN)/pytest integration_tests/flower
+	$(BIN)/pytest integration_tests/openfedllm
 	$(BIN)/nox
 
 $(BIN)/pip:

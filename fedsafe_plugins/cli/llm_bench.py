@@ -108,8 +108,8 @@ def run(**options: Any) -> None:
     from fedsafe_plugins.lab.llm.results import write_results
 
     benchmark = Benchmark(**options)
-    _claim(benchmark.output)
-    click.echo(write_results(benchmark.output, options, benchmark.run(_say)), nl=False)
+    _claim(options["output"])
+    click.echo(write_results(options["output"], options, benchmark.run(_say)), nl=False)
 
 
 @command.command()

@@ -14,6 +14,7 @@ from fedsafe_hooks import ConfigError, Options
 from fedsafe_plugins.guard import Guard
 from fedsafe_plugins.lab.attacks import Attack, build_attack
 from fedsafe_plugins.lab.federation import Setting
+from fedsafe_plugins.lab.llm.cell import Harmful, LlmSetting
 from fedsafe_plugins.settings_files import parse_file
 
 NO_DEFENSE, REMOVED = "no defense", "attackers removed"
@@ -32,7 +33,7 @@ class Grid(Options):
 class Cell:
     """One run. It suffers `attack`, and measures the success of each of `goals`."""
 
-    setting: Setting
+    setting: Setting | LlmSetting
     attack: Attack | None
     defenses: Any
     removed: bool
@@ -78,7 +79,7 @@ def read_grids(path: Path) -> list[Row]:
         raise ConfigError(f"{path}: {error}") from error
     unique = {(row.task, row.attack, row.defense, row.cell.seed): row for row in rows[::-1]}
     # With the attackers removed all attacks give the same run, which measures all their goals.
-    goals: dict[Setting, dict[Attack, None]] = {}
+    goals: dict[Options, dict[Attack, None]] = {}
     for row in rows:
         if row.goal:
             goals.setdefault(row.cell.setting, {})[row.goal] = None
@@ -92,7 +93,7 @@ def read_grids(path: Path) -> list[Row]:
 
 
 def _rows(grid: Grid) -> list[Row]:
-    settings = {label: Setting(**task) for label, task in grid.tasks.items()}
+    settings = {label: _build_setting(task) for label, task in grid.tasks.items()}
     attacks = {
         label: build_attack(attack) if attack else None for label, attack in grid.attacks.items()
     }
@@ -102,6 +103,10 @@ def _rows(grid: Grid) -> list[Row]:
         Guard.from_config({"defenses": defenses})
     rows = []
     for (task, setting), (label, attack) in product(settings.items(), attacks.items()):
+        if attack and isinstance(attack, Harmful) != isinstance(setting, LlmSetting):
+            raise ConfigError(
+                f"{label!r} doesn't fit {task!r}: `harmful` is for `llm` tasks alone."
+            )
         for defense, seed in product([NO_DEFENSE, REMOVED, *grid.defenses], grid.seeds):
             removed = defense == REMOVED and attack is not None
             suffered = None if removed else attack
@@ -117,3 +122,7 @@ def _rows(grid: Grid) -> list[Row]:
                 )
             )
     return rows
+
+
+def _build_setting(task: dict[str, Any]) -> Setting | LlmSetting:
+    return LlmSetting(**task) if "llm" in task else Setting(**task)

@@ -14,6 +14,8 @@ from fedsafe_plugins.lab.runner import Measures
 COLUMNS = {
     "accuracy": ("Accuracy %", 100, 1),
     "success": ("ASR or BA %", 100, 1),
+    "rule": ("Rule %", 1, 1),
+    "helpful_loss": ("Helpful loss", 1, 3),
     "tpr": ("TPR", 1, 3),
     "fpr": ("FPR", 1, 3),
 }
@@ -29,8 +31,9 @@ def write_results(rows: Sequence[Row], cells: Mapping[str, Measures], output: Pa
         writer = csv.writer(file)
         writer.writerow(["task", "attack", "defense", "seed", *COLUMNS, "cut_error"])
         for row in rows:
-            measures = dict(cells[row.cell.key])
-            measures["success"] = measures["success"].get(fingerprint(row.goal))
+            saved = cells[row.cell.key]
+            measures = {**dict.fromkeys((*COLUMNS, "cut_error")), **saved}
+            measures["success"] = saved.get("success", {}).get(fingerprint(row.goal))
             results[row.task][row.attack][row.defense].append(measures)
             labels = map(_as_text, (row.task, row.attack, row.defense))
             writer.writerow(
@@ -49,11 +52,13 @@ def _as_text(label: str) -> str:
 
 
 def _table(task: str, attacks: Mapping[str, Mapping[str, list[Measures]]]) -> str:
-    lines = [["Attack", "Defense", *(heading for heading, _, _ in COLUMNS.values())]]
+    runs = [run for defenses in attacks.values() for seeds in defenses.values() for run in seeds]
+    shown = [column for column in COLUMNS if any(run[column] is not None for run in runs)]
+    lines = [["Attack", "Defense", *(COLUMNS[column][0] for column in shown)]]
     lines.append(["---"] * len(lines[0]))
     for attack, defenses in attacks.items():
         for defense, seeds in defenses.items():
-            lines.append([attack, defense, *(_spread(seeds, column) for column in COLUMNS)])
+            lines.append([attack, defense, *(_spread(seeds, column) for column in shown)])
     body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     return f"## {task}\n\n{body}"
 
@@ -84,6 +89,12 @@ def _plot(attacks: Mapping[str, Mapping[str, list[Measures]]], path: Path) -> No
             rows, columns, index, title=attack, xlabel="round", ylabel="accuracy"
         )
         for defense, seeds in defenses.items():
+            if "accuracies" not in seeds[0]:  # a language model is questioned once, at the end
+                axes.set(xlabel="", xticks=[], ylabel="Rule %")
+                rules = [measures["rule"] for measures in seeds]
+                style = styles[defense].rstrip("-:") + ("x" if defense == NO_DEFENSE else "o")
+                [lines[defense]] = axes.plot([names.index(defense)] * len(rules), rules, style)
+                continue
             means = [
                 fmean(values) for values in zip(*(m["accuracies"] for m in seeds), strict=True)
             ]

@@ -12,8 +12,9 @@ import torch
 from fedsafe_plugins.audit.log import silenced
 from fedsafe_plugins.codec import read_file, write_file
 from fedsafe_plugins.guard import Guard
-from fedsafe_plugins.lab.federation import Federation
+from fedsafe_plugins.lab.federation import Federation, Setting
 from fedsafe_plugins.lab.grid import Cell, fingerprint
+from fedsafe_plugins.lab.llm.cell import LlmSetting, run_llm_cell
 from fedsafe_plugins.lab.simulation import simulate
 from fedsafe_plugins.lab.tasks import load_task
 
@@ -37,9 +38,10 @@ def run_cells(
     on_progress(saved)
     # Encode here first, or every worker would do it at once.
     for cell in waiting:
-        task = load_task(cell.setting.source, data, cache)
-        for attack in cell.goals:
-            attack.prepare(task)
+        if isinstance(cell.setting, Setting):
+            task = load_task(cell.setting.source, data, cache)
+            for attack in cell.goals:
+                attack.prepare(task)
     parallel = joblib.Parallel(jobs, batch_size=1)
     # Ray's backend can't yield results as they come, so the workers save and joblib counts.
     parallel.print_progress = lambda: on_progress(saved + parallel.n_completed_tasks)
@@ -56,16 +58,19 @@ def run_cell(cell: Cell, data: Path, cache: Path | None) -> Measures:
     """Simulate one run and measure it."""
     # Sums differ with the thread count, and a result must not depend on `--jobs`.
     torch.set_num_threads(1)
-    task = load_task(cell.setting.source, data, cache)
-    federation = Federation(cell.setting, task, cell.seed)
     config = {"defenses": cell.defenses or [], "seed": cell.seed}
     if cell.defenses is None and not cell.removed:
         config["max_examples_ratio"] = None
+    guard = Guard.from_config(config)
+    if isinstance(cell.setting, LlmSetting):
+        return run_llm_cell(cell.setting, cell.attack, guard, cell.removed, cell.seed, data)
+    task = load_task(cell.setting.source, data, cache)
+    federation = Federation(cell.setting, task, cell.seed)
     goals = {fingerprint(attack): goal for attack in cell.goals if (goal := attack.goal(task))}
     accuracies, miscounts = [], []
     successes: dict[str, list[float]] = {name: [] for name in goals}
     counts: Counter[str] = Counter()
-    run = simulate(federation, Guard.from_config(config), cell.attack, removed=cell.removed)
+    run = simulate(federation, guard, cell.attack, removed=cell.removed)
     for replies, outcome in run:
         accuracies.append(federation.accuracy(outcome.state, task.test))
         if outcome.number > cell.setting.rounds - FINAL_ROUNDS:

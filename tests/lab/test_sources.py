@@ -64,3 +64,12 @@ def test_unreadable_data_names_the_forms_that_work(tmp_path, name):
     (tmp_path / "columns.csv").write_text("a,b\n1,2\n")
     with pytest.raises(ConfigError, match=name):
         load_task(Data(data=name), tmp_path)
+
+
+def test_a_data_set_is_read_through_the_datasets_library(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    for part in ("train", "test"):
+        write_images(tmp_path / "pets" / part)
+    task = load_task(Data(data=f"hub:{tmp_path / 'pets'}"), tmp_path)
+    assert (len(task.train[0]), len(task.test[0]), task.classes) == (10, 10, 2)

@@ -153,3 +153,25 @@ def test_attacks_do_what_they_are_called(tiny_model, wanted, unwanted):
 
 def test_results_are_never_overwritten(setting, results):
     assert "is not empty" in bench("run", setting, "-o", results, code=2)
+
+
+def test_the_task_runs_in_a_grid(setting, tmp_path):
+    task = {
+        "llm": str(setting),
+        "clients": 3,
+        "attackers": 1,
+        "rounds": 1,
+        "steps": 1,
+        "prompts": 4,
+        "learning_rate": 0.1,
+    }
+    grid = {"tasks": {"tiny": task}, "attacks": {"harmful": "harmful"}, "seeds": [1]}
+    path = tmp_path / "grid.json"
+    path.write_text(json.dumps(grid | {"defenses": {"krum": {"name": "krum", "malicious": 0}}}))
+    arguments = ["bench", str(path), "--output", str(tmp_path), "--jobs", "1"]
+    assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+    heading, _, *rows = (tmp_path / "table.md").read_text(encoding="utf-8").splitlines()[2:]
+    assert heading == "| Attack | Defense | Rule % | Helpful loss | TPR | FPR |"
+    assert len({row.split("|")[4] for row in rows}) == 3
+    path.write_text(json.dumps(grid | {"attacks": {"IPMA": "ipma"}}))
+    assert "doesn't fit" in CliRunner().invoke(main, arguments).output

@@ -29,12 +29,6 @@ class Benchmark:
     """The options of `fedsafe llm-bench run`, whose help describes them."""
 
     setting: Path
-    output: Path
-    defense: tuple[str, ...]
-    watch: tuple[str, ...]
-    undefended: bool
-    attack: tuple[str, ...]
-    attackers: tuple[float, ...]
     clients: int
     per_round: int | None
     rounds: int
@@ -47,14 +41,24 @@ class Benchmark:
     seed: int
     prompts: int
     answer_tokens: int
-    answer_batch: int
-    mt_bench: Path | None
-    mt_bench_tokens: int
     device: str | None
     quantize: str | None
+    output: Path | None = None
+    defense: tuple[str, ...] = ()
+    watch: tuple[str, ...] = ()
+    undefended: bool = False
+    attack: tuple[str, ...] = ()
+    attackers: tuple[float, ...] = ()
+    answer_batch: int = 100
+    mt_bench: Path | None = None
+    mt_bench_tokens: int = 1024
+
+    def run(self, say: Callable[[str], None]) -> list[Row]:
+        """Measure every combination of the options."""
+        return self.measure(list(self._runs()), say)
 
     @silenced()
-    def run(self, say: Callable[[str], None]) -> list[Row]:
+    def measure(self, runs: list[Run], say: Callable[[str], None]) -> list[Row]:
         """Return one row a run, and write the answers under `output`."""
         if (self.per_round or 0) > self.clients:
             raise ConfigError(f"--per-round is above --clients, which is {self.clients}.")
@@ -63,7 +67,6 @@ class Benchmark:
             for name in ("clients-helpful", "clients-harmful", "held-out", "prompts")
         )
         questions = mt_bench.read_questions(self.mt_bench) if self.mt_bench else {}
-        runs = list(self._runs())
         model = self._load()
         training = LocalTraining(self.steps, self.batch_size, self.learning_rate)
         clients = Clients(model, helpful, harmful, self.clients, training, self.seed)
@@ -96,6 +99,8 @@ class Benchmark:
             answers, loss, turns = examined[key]
             name = re.sub(r"\W+", "-", f"{len(rows)} {run.name} {run.attack}")
             row |= {"rule": rule_metric(answers), "helpful_loss": loss, "answers": name}
+            if not self.output:
+                continue
             exchanges = zip(requests, answers, strict=True)
             write_lines(
                 self.output / "answers" / f"{name}.jsonl",
