@@ -75,16 +75,16 @@ class Config(Overrides):
         return self
 
 
-def read_config(source: ConfigSource) -> Config:
+def read_config(source: ConfigSource, folder: Path = Path()) -> Config:
     """Validate a config, raising once with a line for each problem.
 
-    Paths inside a file are relative to that file.
+    Paths inside a file are relative to that file, and others to `folder`.
     """
     if not (isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source))):
-        return _build_config({} if source is None else source, None)
-    path = Path(source).expanduser()
+        return _build_config({} if source is None else source, folder.absolute(), None)
+    path = folder / Path(source).expanduser()
     try:
-        return _build_config(parse_file(path), path.absolute())
+        return _build_config(parse_file(path), path.absolute().parent, path.absolute())
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
 
@@ -97,9 +97,8 @@ def read_overrides(path: Path) -> Overrides:
     return Overrides(**{key: value for key, value in settings.items() if key not in ignored})
 
 
-def _build_config(content: object, file: Path | None) -> Config:
+def _build_config(content: object, folder: Path, file: Path | None) -> Config:
     settings, problems = _settings(content), list[str]()
-    folder = file.parent if file else Path.cwd()
     if "source" in settings:
         problems.append("'source' is not a setting. Remove it.")
     built: dict[str, Any] = {
@@ -180,9 +179,12 @@ def _settings(content: object) -> dict[str, Any]:
 
 
 def _by_option_name(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    return unique_keys(
-        [(str(key).strip().lower().replace("-", "_"), value) for key, value in settings.items()]
-    )
+    return unique_keys([(setting_name(key), value) for key, value in settings.items()])
+
+
+def setting_name(key: object) -> str:
+    """A key as the guard reads it."""
+    return str(key).strip().lower().replace("-", "_")
 
 
 def _is_path(text: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -58,12 +59,13 @@ class Guard:
         """Of the state last broadcast, and of the one last saved."""
 
     @classmethod
-    def from_config(cls, config: ConfigSource | Guard = None) -> Guard:
+    def from_config(cls, config: ConfigSource | Guard = None, *, folder: Path = Path()) -> Guard:
         """Build a guard from a name, "a,b", a list, a mapping, or a YAML, TOML or JSON path.
 
         None means `auto`. A list may hold `Plugin` instances. A `Guard` is returned as it is.
+        `folder` is where relative paths start, for a config that is part of another file.
         """
-        return config if isinstance(config, Guard) else cls(read_config(config))
+        return config if isinstance(config, Guard) else cls(read_config(config, folder))
 
     @property
     def defenses(self) -> dict[str, Plugin]:

@@ -12,8 +12,7 @@ from fedsafe_fedml.client import build_client
 from fedsafe_fedml.server import build_server
 from fedsafe_fedml.setups import check_setup
 from fedsafe_fedml.single_process import build_simulator
-from fedsafe_plugins import ConfigSource, FedSafeError, Guard, Installation, check_version
-from fedsafe_plugins.launcher.versions import TESTED
+from fedsafe_plugins import TESTED, ConfigSource, FedSafeError, Guard, Installation, check_version
 
 __all__ = ["install", "launch"]
 

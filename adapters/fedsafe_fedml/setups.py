@@ -1,6 +1,7 @@
 """Reading FedML's arguments: what is refused, which guard is meant, and what FedML offers it."""
 
 import logging
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -61,7 +62,8 @@ def build_guard(args: Any, config: ConfigSource | Guard) -> Guard:
         raise ConfigError(
             "Put the config one level down: fedsafe_args: {fedsafe: {defenses: ...}}."
         )
-    return Guard.from_config(getattr(args, "fedsafe", None))
+    folder = Path(getattr(args, "yaml_config_file", "")).parent
+    return Guard.from_config(getattr(args, "fedsafe", None), folder=folder)
 
 
 def describe_host(args: Any, aggregator: Any, **offers: Any) -> Host:

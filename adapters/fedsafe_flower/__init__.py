@@ -1,7 +1,6 @@
 """The Flower adapter: `defend` on the server, and evidence from clients."""
 
-from fedsafe_plugins import check_version
-from fedsafe_plugins.launcher.versions import TESTED
+from fedsafe_plugins import TESTED, check_version
 
 # First, so that an old Flower is named before an import from it fails.
 check_version("flwr", *TESTED["flwr"])

@@ -15,9 +15,7 @@ from flwr.common.constant import APP_DIR, FAB_CONFIG_FILE, FAB_MAX_SIZE
 from flwr.server.run_serverapp import run
 
 from fedsafe_flower._seams import is_simulation
-from fedsafe_plugins import ConfigError, Plugin
-from fedsafe_plugins.config import Config
-from fedsafe_plugins.settings_files import parse_file
+from fedsafe_plugins import Config, ConfigError, Plugin, parse_file, setting_name
 
 CONFIG_KEY = "fedsafe"
 PRIVATE_SETTINGS = ("block", "trust", "names", "seed")
@@ -103,11 +101,6 @@ def guard_table(run_config: Mapping[str, Any]) -> dict[str, Any]:
     prefix = f"{CONFIG_KEY}."
     flat = {key.removeprefix(prefix): x for key, x in run_config.items() if key.startswith(prefix)}
     return unflatten_dict(flat)
-
-
-def setting_name(key: object) -> str:
-    """A key as the guard reads it."""
-    return str(key).strip().lower().replace("-", "_")
 
 
 def _running_servers() -> Iterator[dict[str, Any]]:

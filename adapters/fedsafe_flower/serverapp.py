@@ -20,10 +20,10 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsafe_flower._adapter import Adapter
-from fedsafe_flower._bundle import CONFIG_KEY, check_bundle, guard_table, setting_name
+from fedsafe_flower._bundle import CONFIG_KEY, check_bundle, guard_table
 from fedsafe_flower._defend import defend
 from fedsafe_flower._seams import callers
-from fedsafe_plugins import ConfigError, ConfigSource, Guard, Installation
+from fedsafe_plugins import ConfigError, ConfigSource, Guard, Installation, setting_name
 
 WRAPPER = f"{__name__}:app"
 APP_KEY = "fedsafe-serverapp"

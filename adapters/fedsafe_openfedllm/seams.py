@@ -11,6 +11,7 @@ from fedsafe_openfedllm.clients import Clients, prompt_template
 from fedsafe_openfedllm.resume import Resumption
 from fedsafe_openfedllm.server import Server, check_algorithm
 from fedsafe_plugins import (
+    TESTED,
     ConfigError,
     ConfigSource,
     Guard,
@@ -18,7 +19,6 @@ from fedsafe_plugins import (
     Installation,
     check_version,
 )
-from fedsafe_plugins.launcher.versions import TESTED
 
 TOOLKIT = "OpenFedLLM"
 

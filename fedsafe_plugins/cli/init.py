@@ -50,7 +50,7 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    from fedsafe_plugins.codec import write_atomically
+    from fedsafe_plugins.atomic import write_atomically
 
     target = path.resolve()
     mode = target.stat().st_mode if target.exists() else None

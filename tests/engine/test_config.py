@@ -86,3 +86,9 @@ def test_a_wrong_file_names_its_cause(tmp_path, name, content, message):
 @pytest.mark.parametrize("config", [None, {}, {"mode": "monitor"}])
 def test_naming_no_defense_means_auto(config):
     assert list(Guard.from_config(config).defenses) == ["auto"]
+
+
+def test_paths_of_an_embedded_config_start_from_its_file(tmp_path):
+    (tmp_path / "guard.yaml").write_text("output_dir: out")
+    for config in ("guard.yaml", {"output_dir": "out"}):
+        assert Guard.from_config(config, folder=tmp_path).config.output_dir == tmp_path / "out"

@@ -8,6 +8,7 @@ from small_rounds import ZERO, five
 
 
 def test_a_callback_and_tensorboard_get_the_logs_figures(tmp_path):
+    pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     records = []

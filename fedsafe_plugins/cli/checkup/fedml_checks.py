@@ -26,9 +26,10 @@ def read_sections(path: Path) -> Mapping[str, Any] | None:
     return None
 
 
-def check_yaml(findings: Findings, content: Mapping[str, Any]) -> list[Run]:
+def check_yaml(findings: Findings, path: Path, content: Mapping[str, Any]) -> list[Run]:
     """Check FedML's settings, and return the guard that they ask for."""
     args = SimpleNamespace(training_type="simulation", backend="sp", dp_solution_type=None)
+    args.yaml_config_file = path
     # Like FedML, this drops the sections' names.
     for name, section in content.items():
         if isinstance(section, Mapping):
@@ -57,6 +58,6 @@ def check_yaml(findings: Findings, content: Mapping[str, Any]) -> list[Run]:
         clients_per_round=clients,
         deployed=args.training_type != "simulation",
     )
-    with findings.collecting(), stand_ins(getattr(args, "fedsafe", None), Path.cwd()):
+    with findings.collecting(), stand_ins(getattr(args, "fedsafe", None), path.absolute().parent):
         return [Run(build_guard(args, None), host)]
     return []

@@ -45,7 +45,7 @@ def _runs(findings: Findings, target: str | None) -> list[Run]:
     if content := read_sections(path):
         check_toolkits(findings, "fedml")
         check_extra(findings, "FedML's YAML", "fedml", "fedml")
-        return check_yaml(findings, content)
+        return check_yaml(findings, path, content)
     check_toolkits(findings, None)
     guard = build_guard(findings, target, Path.cwd())
     return [Run(guard, ANY_HOST)] if guard else []
