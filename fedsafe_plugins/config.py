@@ -166,7 +166,9 @@ def _build_plugin(group: str, entry: object, folder: Path) -> tuple[str, Plugin]
 def _build(kind: type[OptionsT], options: dict[str, Any], folder: Path) -> OptionsT:
     for option, field in kind.model_fields.items():
         types = get_args(field.annotation) or (field.annotation,)
-        if Path in types and isinstance(value := options.get(option), str | Path):
+        if isinstance(value := options.get(option), str) and value.strip().lower() in types:
+            options[option] = value.strip().lower()  # one of a Literal's words
+        if Path in types and isinstance(value, str | Path):
             path = folder / Path(value).expanduser()
             # An option that also takes text, such as a hub name, is a path only if there is one.
             if str not in types or path.exists():

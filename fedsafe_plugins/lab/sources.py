@@ -4,17 +4,20 @@ import csv
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from fedsafe_hooks import ConfigError
 from fedsafe_plugins.lab.encoders import Pixels
+from fedsafe_plugins.tables import table_records
 
 Part = tuple[Any, Any]
 """Inputs (features, pixels or a list of texts), and a label for each."""
 
 _INPUT_COLUMNS = ("text", "sentence", "image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "category", "intent")
+_COLUMNS = f"a column among {_INPUT_COLUMNS} and one among {_LABEL_COLUMNS}"
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 
 
@@ -23,9 +26,9 @@ def read_source(source: str, folder: Path, image_size: int) -> tuple[Part, Part]
     path = folder / source
     try:
         parts = _read_parts(source, path, image_size)
-    except (OSError, KeyError, ValueError, ImportError, csv.Error) as error:
+    except (OSError, KeyError, ValueError, ImportError, csv.Error, ConfigError) as error:
         raise ConfigError(
-            f"Can't read the data {source!r} in {folder}: {error}. Give 'digits', an .npz or .csv "
+            f"Can't read the data {source!r} in {folder}: {str(error).rstrip('.')}. Give 'digits', an .npz or .csv "
             "file, a folder of class folders or of train.csv and test.csv, or 'hub:NAME'."
         ) from error
     if len(parts) == 2:
@@ -65,24 +68,27 @@ def _read_parts(source: str, path: Path, image_size: int) -> list[Part]:
 
 def _read_part(path: Path, image_size: int) -> Part:
     if not path.is_dir():
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            return _read_rows(list(csv.DictReader(file)), image_size)
+        records = table_records(path.read_text(encoding="utf-8-sig"), _is_header, _COLUMNS)
+        rows = [{key: normalize("NFC", x).strip() for key, x in row.items()} for _, row in records]
+        return _read_rows(rows, image_size)
     from PIL import Image
 
     files = [file for file in sorted(path.glob("*/*")) if file.suffix.lower() in _IMAGE_SUFFIXES]
     return _stack(map(Image.open, files), image_size), [file.parent.name for file in files]
 
 
+def _is_header(names: set[str]) -> bool:
+    return not (names.isdisjoint(_INPUT_COLUMNS) or names.isdisjoint(_LABEL_COLUMNS))
+
+
 def _read_rows(rows: list[dict[str, Any]], image_size: int) -> Part:
-    columns = {str(name).strip().lower(): name for name in (rows[0] if rows else ())}
-    found = [
-        next((columns[name] for name in names if name in columns), "")
-        for names in (_INPUT_COLUMNS, _LABEL_COLUMNS)
-    ]
-    if "" in found:
-        raise ValueError(f"it needs a column among {_INPUT_COLUMNS} and one among {_LABEL_COLUMNS}")
-    rows = [row for row in rows if row[found[0]]]
-    inputs, labels = ([row[name] for row in rows] for name in found)
+    if not (rows and _is_header(set(rows[0]))):
+        raise ValueError(f"it needs rows with {_COLUMNS}")
+    columns = [next(filter(rows[0].__contains__, x)) for x in (_INPUT_COLUMNS, _LABEL_COLUMNS)]
+    inputs, labels = ([row.get(name, "") for row in rows] for name in columns)
+    for name, values in zip(columns, (inputs, labels), strict=True):
+        if "" in values:
+            raise ValueError(f"example {values.index('') + 1} has no {name}")
     if isinstance(inputs[0], str):
         return inputs, labels
     return _stack(inputs, image_size), labels

@@ -1,7 +1,6 @@
 """An operator's file of instructions and responses."""
 
 import csv
-import io
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsafe_hooks import ConfigError
+from fedsafe_plugins.tables import table_records
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -43,7 +43,8 @@ def read_examples(path: str | os.PathLike[str]) -> list[Example]:
         text = Path(path).read_text(encoding="utf-8-sig")
         is_json = text.lstrip().startswith(("{", "[")) or ".json" in Path(path).suffix.lower()
         examples = []
-        for place, record in _json_records(text) if is_json else _table_records(text):
+        records = _json_records(text) if is_json else table_records(text, _is_header, _FORMS)
+        for place, record in records:
             try:
                 examples.append(_example(record))
             except ValueError as error:
@@ -79,30 +80,9 @@ def _json_records(text: str) -> Iterator[tuple[str, object]]:
         line += text.count("\n", start, position)
 
 
-def _table_records(text: str) -> Iterator[tuple[str, object]]:
-    """Yield the rows below the header. The header tells the delimiter, and ends any title."""
-    lines = io.StringIO(text)
-    for above, line in enumerate(lines, 1):
-        for delimiter in ",;\t|":
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [name.strip().lower() for name in header]
-            found = [set(names) & set(field) for field in (_TURNS, _INSTRUCTION, _RESPONSE)]
-            if not (found[0] or all(found[1:])):
-                continue
-            if twice := {name for name in names if name and names.count(name) > 1}:
-                raise ConfigError(f"it has two columns named {min(twice)!r}. Keep one.")
-            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-            for row in rows:
-                place = f"line {above + rows.line_num}"
-                if "".join(row[len(names) :]).strip():
-                    raise ConfigError(
-                        f"{place} has more cells than the header. Put text that holds "
-                        f"{delimiter!r} in double quotes."
-                    )
-                if "".join(row).strip() and row != header:
-                    yield place, dict(zip(names, row, strict=False))
-            return
-    raise ConfigError(f"it is not JSON, and no CSV header names {_FORMS}.")
+def _is_header(names: set[str]) -> bool:
+    turns, instruction, response = (names & set(x) for x in (_TURNS, _INSTRUCTION, _RESPONSE))
+    return bool(turns or (instruction and response))
 
 
 def _example(record: object) -> Example:

@@ -28,7 +28,7 @@ def test_every_file_format_reads_alike(tmp_path, name):
         "krum, trimmed-mean",
         ["krum", "trimmed-mean"],
         ("krum", TrimmedMean()),
-        {"defenses": "krum,trimmed-mean", "mode": "enforce", "resume": False, "seed": 0},
+        {"defenses": "krum,trimmed-mean", "mode": "Enforce", "resume": False, "seed": 0},
     ],
 )
 def test_every_form_in_code_reads_alike(config):

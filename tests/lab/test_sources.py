@@ -4,6 +4,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModel
 
 from fedsafe_plugins import ConfigError
+from fedsafe_plugins.lab.sources import read_source
 from fedsafe_plugins.lab.tasks import Data, load_task
 
 
@@ -73,3 +74,9 @@ def test_a_data_set_is_read_through_the_datasets_library(tmp_path, monkeypatch):
         write_images(tmp_path / "pets" / part)
     task = load_task(Data(data=f"hub:{tmp_path / 'pets'}"), tmp_path)
     assert (len(task.train[0]), len(task.test[0]), task.classes) == (10, 10, 2)
+
+
+def test_a_spreadsheets_csv_reads_like_a_clean_one(tmp_path):
+    (tmp_path / "clean.csv").write_text("text,label\na,x\nb,y\nc,x\n")
+    (tmp_path / "saved.csv").write_text("Export\n\nText; Label\na; x\n  \nb;y \nc;x\n")
+    assert str(read_source("saved.csv", tmp_path, 8)) == str(read_source("clean.csv", tmp_path, 8))
