@@ -58,7 +58,8 @@ def replies(model, state, data, clients, seed=0):
 def test_the_direction_is_fishers_discriminant():
     generator = torch.Generator().manual_seed(0)
     harmful, harmless = torch.randn(2, 12, 30, generator=generator, dtype=torch.float64)
-    sides = normalize(harmful + 1), normalize(harmless[:9])
+    rows = normalize(torch.cat([harmful + 1, harmless[:9]]))
+    sides = normalize(rows / rows.norm(dim=0)).split(12)
     within = torch.cat([side - side.mean(0) for side in sides])
     scatter = within.T @ within + RIDGE * torch.eye(30)
     expected = torch.linalg.solve(scatter, sides[0].mean(0) - sides[1].mean(0))

@@ -61,7 +61,7 @@ class LiveProbe(Plugin):
     device: str | None = Field(default=None, description="None: a GPU if there is one")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantize: Literal["4bit", "8bit"] | None = None
-    sigmas: float = Field(default=2.6, gt=0, description="the threshold, in honest spreads")
+    sigmas: float = Field(default=3.0, gt=0, description="the threshold, in honest spreads")
     refresh: int = Field(default=10, ge=1, description="rounds between fits of the direction")
     max_examples: int = Field(default=256, ge=FOLDS, le=1024, description="of each file, in a fit")
     batch_size: int = Field(default=8, ge=1, description="examples in one backward pass")
