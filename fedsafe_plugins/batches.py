@@ -1,5 +1,6 @@
 """Reading the labelled batches of a user's data loader."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,18 +11,21 @@ from fedsafe_hooks import FedSafeError
 
 Inputs = Tensor | Mapping[str, Tensor]
 
-_LABEL_KEYS = ("labels", "label")
+_LABEL_KEYS = ("labels", "label", "targets", "target")
 
 
 def labelled(batches: Iterable[Any], device: torch.device) -> Iterator[tuple[Inputs, Tensor]]:
-    """Yield `(inputs, labels)` on `device`, from pairs or from dicts with a `label(s)` entry."""
+    """Yield `(inputs, labels)` on `device`, from pairs or from dicts.
+
+    A dict's labels are under `label(s)` or `target(s)`. Others, such as `fine_label`, are no input.
+    """
     empty = True
     for batch in batches:
         if isinstance(batch, Mapping) and (found := [key for key in _LABEL_KEYS if key in batch]):
             inputs = {
                 key: value
                 for key, value in batch.items()
-                if key not in found and isinstance(value, Tensor)
+                if not key.endswith(_LABEL_KEYS) and isinstance(value, Tensor)
             }
             labels = batch[found[0]]
         elif isinstance(batch, tuple | list) and len(batch) == 2:
@@ -29,6 +33,8 @@ def labelled(batches: Iterable[Any], device: torch.device) -> Iterator[tuple[Inp
         else:
             raise FedSafeError("A batch must be (inputs, labels), or a dict with a 'labels' entry.")
         labels = torch.as_tensor(labels, device=device).flatten()
+        if not len(labels):  # Poisson sampling may draw nobody
+            continue
         if not torch.equal(labels, labels.long().to(labels.dtype)):
             raise FedSafeError("Labels must be class indices, as for a classifier.")
         empty = False
@@ -44,4 +50,13 @@ def run(model: Callable[..., Any], inputs: Inputs) -> Any:
     """Call a model on a tensor, on a dict's only entry, or on its entries by name."""
     if not isinstance(inputs, Mapping):
         return model(inputs)
-    return model(*inputs.values()) if len(inputs) == 1 else model(**inputs)
+    if len(inputs) == 1:
+        return model(*inputs.values())
+    try:
+        inspect.signature(getattr(model, "forward", model)).bind(**inputs)
+    except TypeError:
+        raise FedSafeError(
+            f"The model doesn't take a batch's entries {list(inputs)} by name. "
+            "Pass batches of (inputs, labels)."
+        ) from None
+    return model(**inputs)

@@ -93,15 +93,16 @@ def gram_matrix(layout: Layout, rows: Rows) -> Tensor:
         with on_one_core(block, unless=threaded):
             for i in range(0, n, GRAM_TILE_ROWS):
                 tile = slice(i, i + GRAM_TILE_ROWS)
-                gram[i:, tile] += inner_products(block[i:], block[tile])
+                gram[i:, tile] += inner_products(block[i:], block[tile], like=block)
     index = torch.arange(n, device=layout.device)
     return gram.where(index[:, None] >= index, gram.T).cpu()
 
 
-def inner_products(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`."""
+def inner_products(left: Tensor, right: Tensor, like: Tensor | None = None) -> Tensor:
+    """`left @ right.T`. Parts of one block name it as `like`, so that all round alike."""
+    like = left if like is None else like
     # oneDNN compiles a kernel for each shape, which a small block doesn't repay.
-    large = len(left) > 8 and left.numel() > 1 << 14
+    large = len(like) > 8 and like.numel() > 1 << 14
     if _ONEDNN and large and left.is_cpu and left.dtype is torch.float32:
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T

@@ -160,5 +160,7 @@ def test_screening_and_sorting_in_one_pass_drop_only_the_bad_client(name, bad):
         updates[1].state["t0"][7] = bad
     outcome = judge(name, updates, start)
     assert outcome.flagged == ([] if bad is None else ["c01"])
-    kept = [update.state["t0"] for update in updates if update.client_id not in outcome.flagged]
+    kept = [
+        update.state["t0"].numpy() for update in updates if update.client_id not in outcome.flagged
+    ]
     assert_allclose(outcome.state["t0"], np.median(kept, axis=0), atol=1e-6)

@@ -109,6 +109,7 @@ IMAGE = {**TINY, "image_size": 8, "patch_size": 4}
     ],
 )
 def test_a_hugging_face_model_by_name_is_an_extractor(tmp_path, kind, config):
+    pytest.importorskip("transformers")
     from transformers import AutoConfig, AutoModel
 
     AutoModel.from_config(AutoConfig.for_model(kind, **config)).save_pretrained(tmp_path)

@@ -141,7 +141,8 @@ def test_signals_reach_the_script(number):
         import signal, sys, time
         signal.signal({number:d}, lambda *_: sys.exit(9))
         print("ready", flush=True)
-        time.sleep(100)
+        for _ in range(1000):  # Python may not look at a signal that comes just before a sleep
+            time.sleep(0.1)
     """
     # A shell has background jobs ignore SIGINT, and their children inherit that.
     process = start(

@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, Layout, Plugin, State
+from fedsafe_plugins.config import Text
 
 _USUAL_NAMES = {"head", "classifier", "fc", "score", "output", "out", "task"}
 
@@ -56,10 +57,8 @@ class Head:
 class ReadsHead(Plugin):
     """The options of a defense that reads the last layer."""
 
-    head: str | None = Field(
-        default=None,
-        coerce_numbers_to_str=True,
-        description="the last layer's key prefix; None: found from the state",
+    head: Text | None = Field(
+        default=None, description="the last layer's key prefix; None: found from the state"
     )
     transposed: bool | None = Field(
         default=None, description="its matrix is [features, classes]; None: found from the state"
