@@ -8,7 +8,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from fedsafe_fedml.client import build_client
+from fedsafe_fedml.client import build_client, build_helper
 from fedsafe_fedml.server import build_server
 from fedsafe_fedml.setups import check_setup
 from fedsafe_fedml.single_process import build_simulator
@@ -29,6 +29,7 @@ _CLIENTS = (
     "fedml.simulation.mpi.fedopt.FedOptClientManager:FedOptClientManager",
     "fedml.simulation.mpi.fedprox.FedProxClientManager:FedProxClientManager",
 )
+_HELPER = "fedml.cross_silo.client.fedml_client_slave_manager:ClientSlaveManager"
 
 
 def install(config: ConfigSource | Guard = None) -> Installation:
@@ -44,6 +45,7 @@ def install(config: ConfigSource | Guard = None) -> Installation:
         _SIMULATOR: partial(build_simulator, installation, config),
         **dict.fromkeys(_SERVERS, partial(build_server, installation, config)),
         **dict.fromkeys(_CLIENTS, partial(build_client, installation)),
+        _HELPER: partial(build_helper, installation),
     }
     installation.wrap(runner, "__init__", _build_runner)
     for name, build in builders.items():

@@ -28,6 +28,12 @@ class Recorder:
             return stock(train_data, *rest)
 
 
+def build_helper(installation: Installation, stock: Callable[..., None], *arguments: Any) -> None:
+    """Stands in for the constructor of a silo's further processes, which only help it train."""
+    installation.act_as_client()
+    stock(*arguments)
+
+
 def build_client(
     installation: Installation,
     stock: Callable[..., None],

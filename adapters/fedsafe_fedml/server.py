@@ -62,6 +62,7 @@ class _Server:
         self._senders: Sequence[int] = (
             json.loads(args.client_id_list) if self._cross_silo else range(1, args.worker_num)
         )
+        self._is_first_exchange = True
         self._ids: dict[int, str] = {}
         self._evidence: dict[int, object] = {}
         self._attacker = resolve_name("fedml.core.security.fedml_attacker:FedMLAttacker")
@@ -74,7 +75,10 @@ class _Server:
             receiver = message.get_receiver_id()
             self._ids[receiver] = str(receiver if self._cross_silo else message.get("client_idx"))
             message.add(wire.FIELD, self._instructions)
-            if self.first_round:
+            if self._is_first_exchange:
+                # FedML took it from `get_model_params()`, which may miss a start that we set.
+                message.add(wire.MODEL, self._rounds.sent)
+            if self._is_first_exchange and self.first_round:
                 message.add(wire.FIRST_ROUND, self.first_round)
         stock(message)
 
@@ -92,7 +96,7 @@ class _Server:
         self._guard.finish()
 
     def aggregate(self, stock: Callable[[], Any]) -> Any:
-        self.first_round = 0  # the clients count on from here
+        self._is_first_exchange = False
         if self._args.round_idx < self._rounds.resumed_after:
             return self._unchanged()
         if runs_own_security(self._args):

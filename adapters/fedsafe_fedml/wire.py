@@ -13,6 +13,16 @@ FIRST_ROUND = "fedsafe_first_round"
 MODEL = "model_params"
 
 
+class _Unlogged(str):
+    """FedML logs every field but the model. This shows only its size, and is sent as plain text."""
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} characters>"
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
 def has_model(message: Any) -> bool:
     """Whether this is a global model on its way out, or an update on its way back."""
     return MODEL in message.get_params()
@@ -20,7 +30,7 @@ def has_model(message: Any) -> bool:
 
 def encode(values: Values) -> str | None:
     """Text, since some of FedML's transports send the fields beside the model as JSON."""
-    return b64encode(pack(values)).decode() if values else None
+    return _Unlogged(b64encode(pack(values)).decode()) if values else None
 
 
 def decode(text: Any, max_bytes: float = float("inf")) -> dict[str, Any]:
