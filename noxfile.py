@@ -1,6 +1,7 @@
 """Tests against toolkits that can't share the main environment. `make test` runs them all."""
 
 import os
+import re
 
 import nox
 
@@ -12,6 +13,11 @@ def install(session: nox.Session, *requirements: str) -> None:
     # torch comes first and alone: beside other requirements, pip may pick a CUDA build of it.
     session.install("-c", "constraints.txt", "torch")
     session.install("-c", "constraints.txt", "hatchling", "pytest", *requirements)
+
+
+def require_checkout(session: nox.Session, variable: str, project: str) -> None:
+    if variable not in os.environ:
+        session.error(f"Set {variable} to a checkout of {project}.")
 
 
 @nox.session
@@ -28,10 +34,49 @@ def flower_oldest(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or ["integration_tests/flower"]))
 
 
+# conda-forge has a CPU build of torch for each Python, where PyPI has only the CUDA one.
+@nox.session(python="3.10", venv_backend="micromamba", default=False)
+def oldest(session: nox.Session) -> None:
+    """The oldest Python, with the oldest release series of each core dependency."""
+    session.conda_install("pytorch-cpu=2.1", "numpy=1.23", channel="conda-forge")
+    declared = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
+    run_core_tests(session, *(re.sub(r">=([\d.]+)", r"==\1.*", line) for line in declared))
+
+
+@nox.session(python="3.14", venv_backend="micromamba", default=False)
+def newest(session: nox.Session) -> None:
+    """The newest Python that torch supports, with the newest of everything."""
+    session.conda_install("pytorch-cpu", channel="conda-forge")
+    run_core_tests(session)
+
+
+def run_core_tests(session: nox.Session, *pins: str) -> None:
+    session.install("-e", ".", "pytest", "hypothesis", *pins)
+    parts = ("engine", "defenses", "fedrace", "launcher", "test_conformance.py")
+    session.run("pytest", *(session.posargs or [f"tests/{part}" for part in parts]))
+
+
 @nox.session(default="OPENFEDLLM_DIR" in os.environ)
 def openfedllm(session: nox.Session) -> None:
     """OpenFedLLM's own scripts, from the checkout that OPENFEDLLM_DIR names."""
-    if "OPENFEDLLM_DIR" not in os.environ:
-        session.error("Set OPENFEDLLM_DIR to a checkout of OpenFedLLM.")
+    require_checkout(session, "OPENFEDLLM_DIR", "OpenFedLLM")
     install(session, "-e", ".[openfedllm]", "-r", "integration_tests/openfedllm/requirements.txt")
     session.run("pytest", *(session.posargs or ["integration_tests/openfedllm"]))
+
+
+@nox.session(name="flower-apps", default="FLOWER_DIR" in os.environ)
+def flower_apps(session: nox.Session) -> None:
+    """Flower's own example apps, from the checkout that FLOWER_DIR names."""
+    require_checkout(session, "FLOWER_DIR", "Flower")
+    tests = "integration_tests/real_apps/flower"
+    install(session, "-e", ".", "-r", f"{tests}/requirements.txt")
+    session.run("pytest", *(session.posargs or [tests]))
+
+
+@nox.session(default="FEDML_DIR" in os.environ)
+def fedllm(session: nox.Session) -> None:
+    """FedML's FedLLM, from the checkout that FEDML_DIR names."""
+    require_checkout(session, "FEDML_DIR", "FedML")
+    tests = "integration_tests/real_apps/fedllm"
+    install(session, "-e", ".[fedml]", "fedml[grpc]", "-r", f"{tests}/requirements.txt")
+    session.run("pytest", *(session.posargs or [tests]))
