@@ -28,8 +28,9 @@ def read_source(source: str, folder: Path, image_size: int) -> tuple[Part, Part]
         parts = _read_parts(source, path, image_size)
     except (OSError, KeyError, ValueError, ImportError, csv.Error, ConfigError) as error:
         raise ConfigError(
-            f"Can't read the data {source!r} in {folder}: {str(error).rstrip('.')}. Give 'digits', an .npz or .csv "
-            "file, a folder of class folders or of train.csv and test.csv, or 'hub:NAME'."
+            f"Can't read the data {source!r} in {folder}: {str(error).rstrip('.')}. Give 'digits', "
+            "an .npz or .csv file, a folder of class folders or of train.csv and test.csv, or "
+            "'hub:NAME'."
         ) from error
     if len(parts) == 2:
         return parts[0], parts[1]

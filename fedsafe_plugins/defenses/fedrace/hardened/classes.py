@@ -138,12 +138,14 @@ class ClassSignals:
         self._directions = normalize(directions, dim=1)
         lengths = self._rest.norm(dim=2).clamp(min=1e-12)
         toward_own = torch.einsum("ncd,cd->nc", self._rest, self._directions) / lengths
-        self._unearned = self._rise.clamp(0, 1) * (1 - toward_own) * self._known
+        # What a row may teach is judged without that allowance, or a backdoor would teach first.
+        self._doubt = self._rise.clamp(0, 1) * (1 - toward_own)
+        self._unearned = self._doubt * (self._rise.clamp(min=1) * self._known).sqrt()
 
     def _learn(self, clients: Tensor) -> Tensor:
         """The rows that rise more than most point to their classes."""
-        bound = BELIEVED * self._unearned.amax(dim=1).median()
-        believed = (self._unearned <= bound) & clients.to(bound.device)[:, None]
+        bound = BELIEVED * self._doubt.amax(dim=1).median()
+        believed = (self._doubt <= bound) & clients.to(bound.device)[:, None]
         weights = (self._rise - self._rise.median()).clamp(0, 1) * believed
         return torch.einsum("nc,ncd->cd", weights, self._rest)
 

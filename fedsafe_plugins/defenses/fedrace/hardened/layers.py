@@ -30,7 +30,9 @@ class LayerSignals:
         # A change too small to matter has no direction: NaN.
         least = 0.1 * self._negligible
         # Running statistics are no gradient steps: clients with like data agree on them exactly.
-        trained = torch.tensor([name != STATISTICS for name in self._names])[:, None]
+        self._trained = trained = torch.tensor([name != STATISTICS for name in self._names])[
+            :, None
+        ]
         self._directed = (lengths > least.maximum(0.2 * self._norms)) & trained
         lengths = lengths.where(self._directed, torch.inf)
         self._cosines = gram / lengths[:, :, None] / lengths[:, None, :]
@@ -78,7 +80,8 @@ class LayerSignals:
         times = norms / norms[:, trusted].median(dim=1, keepdim=True).values
         return Signal(
             (norms / excused).log().where((norms > 0) & ~self._only_decays, torch.nan).T,
-            least_spread=0.1,
+            # Running statistics follow a client's data, and differ as much as that does.
+            least_spread=torch.where(self._trained.flatten(), 0.1, 0.35),
             most_spread=0.5,
             describe=lambda i, g: (
                 f"changes {self._names[g]} {times[g, i]:.1f} times as much as most"

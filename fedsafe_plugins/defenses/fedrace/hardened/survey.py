@@ -62,11 +62,10 @@ def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:
 def _group_layers(layout: Layout, head: Head | None) -> dict[str, list[str]]:
     """Keys by a name for the group: runs of layers, running statistics, and the last layer."""
     last = [key for key in layout.keys if key in (head.weight, head.bias)] if head else []
-    statistics, layers = [], list[list[str]]()
+    statistics, layers = _running_statistics(layout), list[list[str]]()
+    apart = {*statistics, *last}
     for key, size in zip(layout.keys, layout.sizes, strict=True):
-        if key.endswith(("running_mean", "running_var")):
-            statistics.append(key)
-        elif size and key not in last:
+        if size and key not in apart:
             # A vector is too small to have a direction of its own, so it joins the matrix before.
             if not layers or layout.global_state[key].dim() > 1:
                 layers.append([])
@@ -80,3 +79,13 @@ def _group_layers(layout: Layout, head: Head | None) -> dict[str, list[str]]:
         groups[" to ".join(dict.fromkeys(ends))] = [key for layer in members for key in layer]
     extra = {STATISTICS: statistics, "the last layer": last}
     return groups | {name: members for name, members in extra.items() if members}
+
+
+def _running_statistics(layout: Layout) -> list[str]:
+    """By name. Among numbered tensors, a batch norm is a run of four vectors, ending in these."""
+    found = {key for key in layout.keys if key.endswith(("running_mean", "running_var"))}
+    state = layout.global_state
+    for shape, run in groupby(filter(str.isdigit, state), lambda key: state[key].shape):
+        if len(keys := list(run)) >= 4 and len(shape) == 1:
+            found.update(keys[-2:])
+    return [key for key in layout.keys if key in found]
