@@ -14,6 +14,9 @@ lint: .venv/test.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tests' models are tiny, and on a busy machine threads would wait for each other.
+unit integration: export OMP_NUM_THREADS = 1
+
 unit: .venv/test.ready
 	$(BIN)/pytest tests
 

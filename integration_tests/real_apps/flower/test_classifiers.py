@@ -78,8 +78,7 @@ def fedrep(app):
 
 
 def test_fedrep(fedrep):
-    head, running_statistics = ["18", "19"], ["4", "5", "11", "12"]
-    assert_defended(fedrep, {"exclude": head + running_statistics})
+    assert_defended(fedrep, {"exclude": ["18", "19"]})
 
 
 def test_fedrep_without_the_option_stops_and_names_it(fedrep):
