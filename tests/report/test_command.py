@@ -158,11 +158,10 @@ def test_the_page_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
     assert str(page) in report(tmp_path).output
     before = page.read_bytes()
 
-    def fill_the_disk(path, data):
-        path.write_text("half")
+    def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     assert "No space left" in report(write_log(tmp_path, drill())).output
     assert page.read_bytes() == before
     assert sorted(os.listdir(tmp_path)) == ["report.html", "rounds.jsonl"]
