@@ -15,7 +15,8 @@
     10 classes: {data: *cifar, classes: 10, batch_size: 32, width: 64, rounds: 15}
     3 a round: {data: *cifar, per_round: 3}
     5 a round: {data: *cifar, per_round: 5}
-    100 a round: {data: *cifar, clients: 200, attackers: 50, per_round: 100, width: 64, rounds: 10}
+    100 a round:
+      {data: *cifar, clients: 200, attackers: 50, per_round: 100, width: 64, learning_rate: 0.01, rounds: 10}
   attacks: &attacks {none: null, Min-Max: min-max, feature trigger: feature-backdoor}
   defenses: &defenses {fedrace: fedrace, auto: auto}
 

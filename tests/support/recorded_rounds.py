@@ -270,6 +270,7 @@ CASES = {
     "screening": Case(Classifier(), None),
     **{name: Case(Classifier(), name) for name in installed_names()},
     **{case.defense: case for case in _NOT_DEFAULT},
+    "fedrace-paper": Case(Classifier(), "fedrace", {"rule": "paper"}),
     "five-median": Case(FiveValues(), "median", expected=4),
     "five-krum": Case(FiveValues(), "krum", {"malicious": 1}, expected=2),
     "five-multi-krum": Case(FiveValues(), "multi-krum", {"malicious": 1, "keep": 4}, expected=3.5),
