@@ -4,6 +4,8 @@ python benchmarks/hstat_tables.py FEATURES.npz PIXELS.npz
 """
 
 import argparse
+import copy
+import itertools
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -30,12 +32,14 @@ def separation(x, labels):
     return float(fisher), statistics.fmean(mutual_info_score(labels, f) for f in bins.T[:256])
 
 
-def new_clients(model, task, alpha, seed):
-    """Mean accuracy of clients that fit a fresh task net for one epoch, on their own mix."""
+def new_clients(start, task, alpha, seed, fresh):
+    """Mean accuracy of clients that fit the task net for one epoch, on their own mix of classes."""
     (inputs, labels), (test_inputs, test_labels) = task.train, task.test
     accuracies = []
     for shard in task.split(64, alpha, seed + 1000)[:NEW_CLIENTS]:
-        model.task.reset_parameters()
+        model = copy.deepcopy(start)
+        if fresh:
+            model.task.reset_parameters()
         fit_task_net(model, [(inputs[shard], labels[shard])])
         with torch.no_grad():
             right = model(test_inputs).argmax(dim=1) == test_labels
@@ -68,11 +72,12 @@ def main():
         plain = HStatNet(None, task.classes, features=width, dim=width)
         plain.statistical = torch.nn.Linear(width, width, bias=False)
         torch.nn.init.eye_(plain.statistical.weight)
-        for alpha in (0.1, 0.5, 0.9):
-            for name, model in {"encoder": plain, "HStat-Net": trained}.items():
-                figures[f"alpha {alpha}, {name}"].append(new_clients(model, task, alpha, seed))
+        starts = {"encoder, fresh": plain, "HStat-Net, fresh": trained, "HStat-Net": trained}
+        for alpha, (name, model) in itertools.product((0.1, 0.5, 0.9), starts.items()):
+            accuracy = new_clients(model, task, alpha, seed, fresh=name.endswith("fresh"))
+            figures[f"alpha {alpha}, {name}"].append(accuracy)
     for name, values in figures.items():
-        print(f"{name:24}{statistics.fmean(values):8.3f} ± {statistics.stdev(values):.3f}")
+        print(f"{name:30}{statistics.fmean(values):8.3f} ± {statistics.stdev(values):.3f}")
 
 
 if __name__ == "__main__":
