@@ -1,4 +1,4 @@
-"""FedRACE as published, through the Flower adapter, in the paper's setting under IPMA.
+"""FedRACE's two rules, through the Flower adapter, in the paper's setting under IPMA.
 
 python benchmarks/fedrace_flower.py FEATURES.npz
 """
@@ -15,7 +15,7 @@ from fedsafe_plugins.lab.offline import flower_offline
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("features", help="an .npz file of train_x, train_y, test_x and test_y")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 12, 123])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21])
     arguments = parser.parse_args()
     setting = Setting(data=arguments.features)
     logging.getLogger("fedsafe").setLevel(logging.ERROR)
@@ -29,7 +29,8 @@ def main() -> None:
                 attackers_removed=True, seed=seed
             )
             paper = {"name": "fedrace", "rule": "paper"}
-            scenarios[f"seed {seed}, fedrace"] = Scenario(paper, seed=seed)
+            scenarios[f"seed {seed}, fedrace (paper)"] = Scenario(paper, seed=seed)
+            scenarios[f"seed {seed}, fedrace"] = Scenario("fedrace", seed=seed)
         results = run_on_flower(setting, InnerProduct(), scenarios, Path.cwd(), lambda *_: None)
     for name, result in results.items():
         flagged = [client < setting.attackers for round in result.flagged for client in round]

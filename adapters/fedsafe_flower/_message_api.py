@@ -122,7 +122,8 @@ class MessageAdapter(Adapter):
             return own(server_round, replies)
         batch = self._batch(replies)
         usable = batch.write(self.evaluations(batch.replies), with_arrays=False)
-        return own(server_round, usable + batch.failed)
+        # Flower 1.21 raises if it is handed errors alone.
+        return own(server_round, usable and usable + batch.failed)
 
     def _batch(self, replies: Iterable[Message]) -> Batch:
         count_key = getattr(self.traits.core, "weighted_by_key", "num-examples")

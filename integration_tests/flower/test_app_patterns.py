@@ -49,7 +49,7 @@ def content_of(arrays, **more):
 
 
 def run(config, client, start, rounds=1, kind=FedAvg, clients=8):
-    strategy = fedsafe_flower.defend(kind(fraction_evaluate=0), config)
+    strategy = fedsafe_flower.defend(kind(fraction_evaluate=0, min_evaluate_nodes=0), config)
     grid = LocalGrid(dict.fromkeys(range(1, clients + 1), client))
     result = strategy.start(grid, ArrayRecord(start), rounds)
     assert not [reply.error for reply in grid.received if reply.has_error()]
@@ -95,7 +95,7 @@ def test_arrays_that_fit_two_submodules_are_not_guessed_at():
             fedsafe_flower.reply_with_evidence(content, msg, twins, [examples(0)])
         raise RuntimeError("refused")
 
-    strategy = fedsafe_flower.defend(FedAvg(fraction_evaluate=0), [FEDRACE])
+    strategy = fedsafe_flower.defend(FedAvg(fraction_evaluate=0, min_evaluate_nodes=0), [FEDRACE])
     grid = LocalGrid(dict.fromkeys(range(1, 9), client))
     with pytest.raises(FedSafeError):
         strategy.start(grid, ArrayRecord(twins[1].state_dict()), 1)

@@ -77,7 +77,9 @@ class Evidence(Plugin):
 def run(config, app, strategy=None):
     grid = LocalGrid(dict.fromkeys(range(1, 9), app))
     train_config = ConfigRecord({"lr": 0.1})
-    strategy = fedsafe_flower.defend(strategy or FedAvg(fraction_evaluate=0), config)
+    strategy = fedsafe_flower.defend(
+        strategy or FedAvg(fraction_evaluate=0, min_evaluate_nodes=0), config
+    )
     strategy.start(grid, ArrayRecord(network().state_dict()), 1, train_config=train_config)
     assert set(train_config) == {"lr", "server-round"}
     return grid
@@ -103,7 +105,7 @@ def test_the_apps_code_never_meets_evidence(mode):
             self.records = {name for reply in replies for name in reply.content}
             return super().aggregate_train(server_round, replies)
 
-    strategy = Looking(fraction_evaluate=0)
+    strategy = Looking(fraction_evaluate=0, min_evaluate_nodes=0)
     grid = run({"defenses": [FEDRACE], "mode": mode}, client_app(), strategy)
     assert "fedsafe.evidence" in grid.received[0].content
     assert strategy.records == {"arrays", "metrics"}

@@ -7,6 +7,7 @@ from unittest import mock
 import flwr.server.strategy
 import flwr.serverapp.strategy
 import numpy as np
+import pytest
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.client import Client
 from flwr.clientapp import ClientApp
@@ -79,6 +80,8 @@ class MessageApi:
     module = flwr.serverapp.strategy
 
     def strategy(self, kind="FedAvg", start=START, **options):
+        if isinstance(kind, str) and not hasattr(self.module, kind):
+            pytest.skip(f"this release has no {kind}")
         return (getattr(self.module, kind) if isinstance(kind, str) else kind)(**options)
 
     def client(self, node):

@@ -19,7 +19,9 @@ def main(grid: Grid, context: Context) -> None:
         model.load_state_dict(arrays.to_torch_state_dict())
         return MetricRecord({"accuracy": task.accuracy(model)})
 
-    strategy = FedAvg(min_train_nodes=context.run_config["clients"], fraction_evaluate=0)
+    strategy = FedAvg(
+        min_train_nodes=context.run_config["clients"], fraction_evaluate=0, min_evaluate_nodes=0
+    )
     start = ArrayRecord(model.state_dict())
     strategy.start(grid, start, context.run_config["rounds"], evaluate_fn=evaluate)
     print(f"Final accuracy: {task.accuracy(model):.3f}")
