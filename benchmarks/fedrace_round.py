@@ -41,8 +41,8 @@ def paper_detection():
 
     def detect():
         subsets = detection.draw_subsets(CLIENTS, torch.Generator())
-        medians = detection.median_representations(representations, has_class, subsets)
-        residuals = detection.client_residuals(weights, biases, *medians)
+        evidence = representations, has_class
+        residuals = detection.residuals_by_subset((weights, biases), evidence, subsets)
         return (residuals > detection.theorem_one_cut(residuals)).sum(dim=0)
 
     jobs = {"the matrix product": lambda: weights.flatten(0, 1) @ views.T, "detection": detect}

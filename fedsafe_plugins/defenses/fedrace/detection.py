@@ -1,4 +1,4 @@
-"""FedRACE's detection as published (sections 4.2 and 4.3), for all subsets at once."""
+"""FedRACE's detection as published (sections 4.2 and 4.3)."""
 
 import torch
 from torch import Tensor
@@ -57,3 +57,11 @@ def theorem_one_cut(residuals: Tensor) -> Tensor:
     bounds = 4 * variances.amax(dim=0) / (means[1] - means[0]).square()
     best = sizes[bounds.nan_to_num(nan=torch.inf).argmin(dim=1)]
     return ranked.gather(1, best[:, None] - 1)
+
+
+def residuals_by_subset(
+    heads: tuple[Tensor, Tensor], evidence: tuple[Tensor, Tensor], subsets: Tensor
+) -> Tensor:
+    """[K, n]: Eqs. 10 to 12, a subset at a time, so that the work stays in the cache."""
+    views = (median_representations(*evidence, subset) for subset in subsets.split(1))
+    return torch.cat([client_residuals(*heads, *view) for view in views])

@@ -95,9 +95,7 @@ def _vote(changes: Changes, head: Head, generator: torch.Generator) -> Scores:
     # Subsets are of the clients that have something to show; every client is judged.
     subsets = detection.draw_subsets(len(evidence[0]), generator)
     heads = head.read([update.state for update in changes.updates], changes.layout)
-    residuals = detection.client_residuals(
-        *heads, *detection.median_representations(*evidence, subsets)
-    )
+    residuals = detection.residuals_by_subset(heads, evidence, subsets)
     cuts = detection.theorem_one_cut(residuals)
     votes = (residuals > cuts).sum(dim=0).tolist()  # Eq. 16
     views, cut, means = len(subsets), cuts.mean().item(), residuals.mean(dim=0).tolist()
