@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint unit integration
+.PHONY: demo test lint unit integration other-environments
 
 demo: .venv/demo.ready
 	$(BIN)/fedsafe demo
 
-test: lint unit integration
+test: lint
+	$(MAKE) -j2 other-environments unit integration
 
 lint: .venv/test.ready
 	$(BIN)/ruff check .
@@ -15,15 +16,18 @@ lint: .venv/test.ready
 	$(BIN)/lint-imports
 
 # The tests' models are tiny, and on a busy machine threads would wait for each other.
-unit integration: export OMP_NUM_THREADS = 1
+unit integration other-environments: export OMP_NUM_THREADS = 1
 
 unit: .venv/test.ready
 	$(BIN)/pytest tests
 
-# Real toolkits: Flower here, and the others in the environments that nox builds.
+# The newest Flower, and a stand-in for OpenFedLLM.
 integration: .venv/test.ready
 	$(BIN)/pytest integration_tests/flower
 	$(BIN)/pytest integration_tests/openfedllm
+
+# FedML and the oldest Flower, which can't share this environment.
+other-environments: .venv/test.ready
 	$(BIN)/nox
 
 $(BIN)/pip:
