@@ -8,9 +8,9 @@ from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
 import fedsafe_flower
-from fedsafe_plugins import ConfigError, FedSafeError, Plugin, hookimpl
+from fedsafe_plugins import ConfigError, FedSafeError
 from fedsafe_plugins.defenses.fedrace import class_representations
-from flower_apis import APIS, Node, Watch, nodes
+from flower_apis import APIS, Evidence, Node, Watch, nodes
 from flower_local import LocalGrid
 
 FEDRACE = {"name": "fedrace", "rule": "paper"}
@@ -54,14 +54,6 @@ def run(config, client, start, rounds=1, kind=FedAvg, clients=8):
     result = strategy.start(grid, ArrayRecord(start), rounds)
     assert not [reply.error for reply in grid.received if reply.has_error()]
     return result
-
-
-class Evidence(Plugin):
-    seen: dict = {}  # noqa: RUF012 (pydantic copies it)
-
-    @hookimpl
-    def score_clients(self, changes):
-        self.seen.update({update.client_id: update.evidence for update in changes.updates})
 
 
 SHARED = {

@@ -10,9 +10,9 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 import fedsafe_flower
-from fedsafe_plugins import ConfigError, Plugin, hookimpl
+from fedsafe_plugins import ConfigError
 from fedsafe_plugins.defenses.fedrace import class_representations
-from flower_apis import APIS, Watch
+from flower_apis import APIS, Evidence, Watch
 from flower_local import LocalGrid
 
 FEDRACE = {"name": "fedrace", "rule": "paper"}
@@ -64,14 +64,6 @@ def client_app(mods=None, answers=True, **options):
             return fedsafe_flower.answer(msg, network(), batches(context.node_id), **options)
 
     return app
-
-
-class Evidence(Plugin):
-    seen: dict = {}  # noqa: RUF012 (pydantic copies it)
-
-    @hookimpl
-    def score_clients(self, changes):
-        self.seen.update({update.client_id: update.evidence for update in changes.updates})
 
 
 def run(config, app, strategy=None):

@@ -65,6 +65,14 @@ class Run:
     evaluate: dict
 
 
+class Evidence(Plugin):
+    seen: dict = {}  # noqa: RUF012 (pydantic copies it)
+
+    @hookimpl
+    def score_clients(self, changes):
+        self.seen.update({update.client_id: update.evidence for update in changes.updates})
+
+
 class Watch(Plugin):
     """Keeps each round's outcome."""
 
