@@ -12,7 +12,7 @@ import pkgutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import flwr.server.strategy
 import flwr.serverapp.strategy
@@ -93,7 +93,7 @@ def config_source(run_config: Mapping[str, Any], bundle: Path) -> ConfigSource:
     config = table or run_config.get(CONFIG_KEY)
     if table and CONFIG_KEY in run_config:
         raise ConfigError(f"The run config has {CONFIG_KEY} as a value and as a table. Keep one.")
-    if not (isinstance(config, str) and Path(config).suffix):
+    if not names_a_file(config):
         return config
     path = Path(config).expanduser()
     if not (path.is_absolute() or (".." not in path.parts and (bundle / path).is_file())):
@@ -102,6 +102,11 @@ def config_source(run_config: Mapping[str, Any], bundle: Path) -> ConfigSource:
             f"Set {CONFIG_KEY} to the file's absolute path on the server."
         )
     return bundle / path
+
+
+def names_a_file(config: object) -> TypeGuard[str]:
+    """Whether a config is a file's path, and not defenses' names or a table."""
+    return isinstance(config, str) and bool(Path(config).suffix)
 
 
 def refuse_relative_paths(settings: Mapping[str, Any]) -> None:

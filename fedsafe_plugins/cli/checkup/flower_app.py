@@ -17,6 +17,7 @@ from fedsafe_flower.serverapp import (
     RELATIVE,
     WRAPPER,
     config_source,
+    names_a_file,
     refuse_relative_paths,
 )
 from fedsafe_plugins import ConfigError, ConfigSource, FedSafeError
@@ -87,8 +88,7 @@ class App:
 
     def locate(self, config: Any) -> ConfigSource:
         """Take a relative path as one from the app's folder."""
-        is_file = isinstance(config, str) and Path(config).suffix
-        return self.folder / Path(config).expanduser() if is_file else config
+        return self.folder / Path(config).expanduser() if names_a_file(config) else config
 
     def _code(self, key: str, reference: object) -> Code:
         try:
@@ -110,7 +110,7 @@ def configs_in_code(server: Code) -> list[Any]:
 
 def refuse_relative_in_code(config: Any) -> None:
     """Raise if a config that is written into a `defend` call depends on the working folder."""
-    if isinstance(config, str) and Path(config).suffix:
+    if names_a_file(config):
         if not Path(config).expanduser().is_absolute():
             raise ConfigError(f"{config!r} in the defend() call {RELATIVE}")
     elif isinstance(config, dict):
