@@ -6,6 +6,7 @@ from torch.testing import assert_close
 from fedml_runs import client_id, flagged
 from fedml_tasks import Digits, OneValue
 from fedsafe_plugins import ConfigError
+from released import written_by_release
 
 TASK = Digits(poisoned=(4,), rounds=4)
 
@@ -49,3 +50,13 @@ def test_a_drill_runs_in_a_simulation(run, kind, tmp_path, logged):
 def test_a_drill_is_refused_across_silos(run):
     with pytest.raises(ConfigError, match="real clients"):
         run("lone-server", OneValue(), {"drill": "ipma"})
+
+
+def test_a_run_that_the_first_release_saved_goes_on(run, tmp_path):
+    def train(folder, rounds):
+        config = {"defenses": "centered-clip", "output_dir": folder, "resume": True}
+        settings = {"federated_optimizer": "FedOpt", "server_optimizer": "adam"}
+        return run("sp", OneValue(rounds=rounds), config, settings)
+
+    folder = written_by_release("fedml-sp", tmp_path, lambda new: train(new, 2))
+    assert_close(train(folder, 4), train(tmp_path / "unbroken", 4))

@@ -1,9 +1,16 @@
 import json
 
 import pytest
+import torch
+from datasets import Dataset
 from torch.testing import assert_close
 
+from fedsafe_openfedllm import install
 from fedsafe_plugins import ConfigError, PluginError
+from openfedllm_rounds import ServerLoop
+from released import written_by_release
+
+START = {"w": torch.zeros(2)}
 
 
 def crash_in_round_3(record):
@@ -46,3 +53,21 @@ def test_a_drill_is_caught(run, tmp_path):
     assert [(i, v.get("drilled")) for i, v in round["verdicts"].items() if v["flagged"]] == [
         ("1", True)
     ]
+
+
+@pytest.mark.parametrize("algorithm", ["fedadam", "scaffold"])
+def test_a_run_that_the_first_release_saved_goes_on(toolkit, algorithm, tmp_path):
+    def train(folder, rounds):
+        with install({"defenses": "centered-clip", "output_dir": folder, "resume": True}):
+            args = ServerLoop(toolkit, algorithm, START, [10] * 3).args
+            vars(args).update(split_strategy="iid", seed=0, save_model_freq=9)
+            toolkit.split_dataset(args, args, Dataset.from_dict({"row": range(9)}))
+            server = ServerLoop(toolkit, algorithm, START, [10] * 3)
+            for number in range(rounds):
+                clients = toolkit.get_clients_this_round(args, number)
+                server.deltas[:] = [{"w": torch.full((2,), i + number + 1.0)} for i in range(3)]
+                server.step([{"w": server.state["w"] + d["w"]} for d in server.deltas], clients)
+        return server.state, server.shared
+
+    folder = written_by_release(f"openfedllm-{algorithm}", tmp_path, lambda new: train(new, 2))
+    assert_close(train(folder, 4), train(tmp_path / "unbroken", 4))
