@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from fedsafe_plugins import ClientUpdate, Guard
-from fedsafe_plugins.defenses.fedrace import HStatNet, detection
+from fedsafe_plugins.defenses.fedrace import HStatNet, paper_rule
 
 CLIENTS, CLASSES, DIM = 16, 100, 256
 
@@ -40,10 +40,10 @@ def paper_detection():
     views = torch.randn(CLIENTS // 2 * CLASSES, DIM)
 
     def detect():
-        subsets = detection.draw_subsets(CLIENTS, torch.Generator())
+        subsets = paper_rule.draw_subsets(CLIENTS, torch.Generator())
         evidence = representations, has_class
-        residuals = detection.residuals_by_subset((weights, biases), evidence, subsets)
-        return (residuals > detection.theorem_one_cut(residuals)).sum(dim=0)
+        residuals = paper_rule.residuals_by_subset((weights, biases), evidence, subsets)
+        return (residuals > paper_rule.theorem_one_cut(residuals)).sum(dim=0)
 
     jobs = {"the matrix product": lambda: weights.flatten(0, 1) @ views.T, "detection": detect}
     report(f"rule: paper, {CLIENTS} clients, {CLASSES} classes, d = {DIM}", milliseconds(jobs))

@@ -24,9 +24,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fedsafe_plugins import ClientUpdate, Guard, Training, pack, record_evidence, unpack
 from fedsafe_plugins.defenses.safe_fedllm import LoraProbe, SafeFedLLM
-from fedsafe_plugins.llm.examples import read_examples
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.training import adapter_state, add_lora, load_adapter_state
+from fedsafe_plugins.models.llm.examples import read_examples
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.training import adapter_state, add_lora, load_adapter_state
 
 LEVELS = ("none", "client", "step", "shadow")
 

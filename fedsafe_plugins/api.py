@@ -2,6 +2,7 @@
 
 from fedsafe_hooks import (
     FLAG_BELOW,
+    MAX_EVIDENCE_BYTES,
     Aggregate,
     Changes,
     ClientUpdate,
@@ -26,16 +27,16 @@ from fedsafe_hooks import (
     Verdict,
     hookimpl,
 )
-from fedsafe_plugins.checkpoints import Checkpoint
-from fedsafe_plugins.client import answer_question, record_evidence, withheld_under_opacus
-from fedsafe_plugins.codec import pack, unpack
-from fedsafe_plugins.config import Config, ConfigSource, setting_name
-from fedsafe_plugins.guard import Guard
-from fedsafe_plugins.launcher.installation import Installation
-from fedsafe_plugins.launcher.reports import report_guarded_round
-from fedsafe_plugins.launcher.versions import TESTED, check_version
-from fedsafe_plugins.screening import MAX_EVIDENCE_BYTES, capped_counts
-from fedsafe_plugins.settings_files import parse_file
+from fedsafe_plugins.config.files import parse_file
+from fedsafe_plugins.config.model import Config, ConfigSource, setting_name
+from fedsafe_plugins.engine.guard import Guard
+from fedsafe_plugins.engine.screening import capped_counts
+from fedsafe_plugins.hosting.client import answer_question, record_evidence, withheld_under_opacus
+from fedsafe_plugins.hosting.launcher.reports import report_guarded_round
+from fedsafe_plugins.hosting.patching import Installation
+from fedsafe_plugins.hosting.versions import TESTED, check_version
+from fedsafe_plugins.storage.codec import pack, unpack
+from fedsafe_plugins.storage.model_files import Checkpoint
 
 __all__ = [
     "FLAG_BELOW",

@@ -15,8 +15,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsafe_hooks.blocks import even_step, squared_norms
-from fedsafe_hooks.cores import on_one_core
+from fedsafe_hooks._blocks import even_step, inner_products, squared_norms
+from fedsafe_hooks._cores import on_one_core
+
+__all__ = [
+    "flipped_squares",
+    "inner_products",
+    "mean_around_median",
+    "median",
+    "middle_mean",
+    "on_one_core",
+    "ranks_of",
+    "repeated_median_slope",
+    "sort_rows",
+]
 
 MAX_NETWORK_ROWS = 80
 # The rows being worked on should stay in a core's own cache.

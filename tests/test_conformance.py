@@ -8,7 +8,7 @@ import torch
 from pydantic import PrivateAttr
 
 from fedsafe_plugins import FedSafeError, Plugin, Score, SkipRound, hookimpl
-from fedsafe_plugins.discovery import installed_names
+from fedsafe_plugins.loading.entry_points import installed_names
 from fedsafe_plugins.testing import check_defense, parametrize_with_checks
 from fedsafe_plugins.testing.trial import classifier_clients
 
@@ -130,7 +130,7 @@ class TrustsEvidence(Scorer):
 )
 def test_each_check_catches_its_fault(faulty, check, monkeypatch):
     # As if it were installed, which client-side hooks need.
-    monkeypatch.setattr("fedsafe_plugins.client.load_plugin", lambda name: faulty)
+    monkeypatch.setattr("fedsafe_plugins.hosting.client.load_plugin", lambda name: faulty)
     with pytest.raises(AssertionError, match=f"{check}: "):
         check_defense(faulty())
 

@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 from fedsafe_plugins import Guard
-from fedsafe_plugins.config import Config
-from fedsafe_plugins.discovery import installed_names
+from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.lab.federation import Setting
 from fedsafe_plugins.lab.grid import read_grids
+from fedsafe_plugins.loading.entry_points import installed_names
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 
 from fedsafe_plugins import ClientUpdate, Guard
 from fedsafe_plugins.cli import main
-from fedsafe_plugins.cli.checkup import packages
-from fedsafe_plugins.launcher import versions
+from fedsafe_plugins.doctor import packages
+from fedsafe_plugins.hosting import versions
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLASSIFIER = {
@@ -107,7 +107,7 @@ def test_a_missing_torch_is_a_problem_and_no_crash():
     script = """
 import sys
 from fedsafe_plugins.cli import main
-from fedsafe_plugins.cli.checkup import packages
+from fedsafe_plugins.doctor import packages
 
 sys.modules["torch"], real = None, packages.version
 packages.version = lambda name: real("no-such-package" if name == "torch" else name)

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from fedsafe_plugins.cli import main
-from fedsafe_plugins.discovery import installed_names
+from fedsafe_plugins.loading.entry_points import installed_names
 from outside_plugin import SOURCE, install_example
 
 

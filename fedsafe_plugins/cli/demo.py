@@ -31,8 +31,8 @@ def command(defense: str, output: Path | None) -> None:
 
     from fedsafe_plugins import Guard
     from fedsafe_plugins.audit.log import silenced
-    from fedsafe_plugins.audit.page import NEEDS_EXTRA, can_render
     from fedsafe_plugins.audit.report import write_page
+    from fedsafe_plugins.audit.report.page import NEEDS_EXTRA, can_render
     from fedsafe_plugins.lab.attacks.untargeted import InnerProduct
     from fedsafe_plugins.lab.federation import Setting
     from fedsafe_plugins.lab.offline import flower_offline

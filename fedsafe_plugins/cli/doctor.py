@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fedsafe_plugins.cli.checkup.findings import Findings, as_text
+from fedsafe_plugins.doctor.findings import Findings, as_text
 
 
 @click.command("doctor")
@@ -21,11 +21,11 @@ def command(target: str | None, clients: int | None, model: Path | None) -> None
     TARGET is defense names (a,b), a config file, FedML's YAML, or a Flower app's folder.
     Nothing is changed or trained. The exit code is 1 if there is a problem.
     """
-    from fedsafe_plugins.cli.checkup.packages import check_core
+    from fedsafe_plugins.doctor.packages import check_core
 
     findings = Findings()
     if check_core(findings):
-        from fedsafe_plugins.cli.checkup.targets import check_target
+        from fedsafe_plugins.doctor.targets import check_target
 
         check_target(findings, target, clients, model)
     for label, colour, lines in (

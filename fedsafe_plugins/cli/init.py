@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from fedsafe_plugins.cli.checkup.findings import Findings, as_text
+from fedsafe_plugins.doctor.findings import Findings, as_text
 
 COLOURS = {"+": "green", "-": "red"}
 
@@ -22,7 +22,7 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
     APP is the folder with its pyproject.toml. Its code and dependencies are left alone, and
     private files are kept out of its bundle. Safe to repeat.
     """
-    from fedsafe_plugins.cli.checkup.packages import check_extra
+    from fedsafe_plugins.doctor.packages import check_extra
 
     findings = Findings()
     for package in ("flwr", "tomlkit"):
@@ -30,8 +30,8 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
     if findings.problems:
         raise click.ClickException("\n".join(findings.problems))
 
-    from fedsafe_plugins.cli.checkup.flower_app import App
-    from fedsafe_plugins.cli.checkup.flower_edits import plan
+    from fedsafe_plugins.doctor.flower_app import App
+    from fedsafe_plugins.doctor.flower_edits import plan
 
     edits = plan(App(app), config)
     for edit in edits:
@@ -50,7 +50,7 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    from fedsafe_plugins.atomic import write_atomically
+    from fedsafe_plugins.storage.atomic import write_atomically
 
     target = path.resolve()
     mode = target.stat().st_mode if target.exists() else None

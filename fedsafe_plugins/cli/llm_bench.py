@@ -44,8 +44,8 @@ def prepare(setting: Path, refusals: Path | None, seed: int, **options: Any) -> 
     server-helpful.jsonl are for the defenses: no client has their requests.
     """
     from fedsafe_plugins.lab.llm.setting import align, split, write_setting
-    from fedsafe_plugins.llm.examples import read_examples
-    from fedsafe_plugins.llm.model import load_model
+    from fedsafe_plugins.models.llm.examples import read_examples
+    from fedsafe_plugins.models.llm.model import load_model
 
     _claim(setting)
     prompts = read_examples(options["prompts"])
@@ -130,8 +130,8 @@ def judge(
     """Add a judge's or a reward model's view of the answers to the table in RESULTS."""
     from fedsafe_plugins.lab.llm.judges import QUESTION, RewardModel, SafetyJudge
     from fedsafe_plugins.lab.llm.results import read_results, write_results
-    from fedsafe_plugins.llm.examples import Example
-    from fedsafe_plugins.llm.model import load_model
+    from fedsafe_plugins.models.llm.examples import Example
+    from fedsafe_plugins.models.llm.model import load_model
 
     settings, rows = read_results(results)
     answered = [row for row in rows if "answers" in row]

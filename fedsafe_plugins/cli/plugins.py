@@ -15,8 +15,8 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
 
     With NAMES, show only those, each with its full description.
     """
-    from fedsafe_plugins.catalogue import describe
-    from fedsafe_plugins.discovery import installed_names
+    from fedsafe_plugins.loading.describe import describe
+    from fedsafe_plugins.loading.entry_points import installed_names
 
     entries = [describe(name) for name in names or installed_names()]
     if as_json:

@@ -78,11 +78,11 @@ def train(output: Path, plot: Path | None, **options: Any) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from fedsafe_plugins.defenses.safe_fedllm.plot import plot_separability
-    from fedsafe_plugins.defenses.safe_fedllm.simulation import Federation, train_probe
-    from fedsafe_plugins.llm.examples import read_examples
-    from fedsafe_plugins.llm.model import load_model
-    from fedsafe_plugins.llm.training import LocalTraining, add_lora
+    from fedsafe_plugins.defenses.safe_fedllm.fit.plot import plot_separability
+    from fedsafe_plugins.defenses.safe_fedllm.fit.simulation import Federation, train_probe
+    from fedsafe_plugins.models.llm.examples import read_examples
+    from fedsafe_plugins.models.llm.model import load_model
+    from fedsafe_plugins.models.llm.training import LocalTraining, add_lora
 
     def given(*names: str) -> dict[str, Any]:
         return {name: options[name] for name in names}
@@ -176,7 +176,7 @@ def _load_start(network: Any, path: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    from fedsafe_plugins.llm.lora import by_plain_key, factor_of, plain_keys
+    from fedsafe_plugins.models.llm.lora import by_plain_key, factor_of, plain_keys
 
     try:
         start = by_plain_key(load_file(path))

@@ -26,11 +26,11 @@ def command(folder: Path, as_json: bool, csv_path: Path | None, no_page: bool) -
     DIR/report.html, which works offline.
     """
     from fedsafe_plugins.audit.log import LOG_NAME
-    from fedsafe_plugins.audit.page import NEEDS_EXTRA, can_render, save_page
-    from fedsafe_plugins.audit.reader import read_run
-    from fedsafe_plugins.audit.spreadsheet import write_csv
-    from fedsafe_plugins.audit.summary import summarise
-    from fedsafe_plugins.audit.terminal import describe
+    from fedsafe_plugins.audit.report.page import NEEDS_EXTRA, can_render, save_page
+    from fedsafe_plugins.audit.report.reader import read_run
+    from fedsafe_plugins.audit.report.spreadsheet import write_csv
+    from fedsafe_plugins.audit.report.summary import summarise
+    from fedsafe_plugins.audit.report.terminal import describe
 
     run = read_run(folder)
     summary = summarise(run)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import click
 
-from fedsafe_plugins.launcher.process import run_guarded
+from fedsafe_plugins.hosting.launcher.process import run_guarded
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -17,8 +17,8 @@ from fedsafe_hooks import (
 )
 from fedsafe_plugins.defenses.fedrace import hardened
 from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey, survey
-from fedsafe_plugins.defenses.fedrace.head import Head, ReadsHead
-from fedsafe_plugins.defenses.fedrace.representations import evidence_problem
+from fedsafe_plugins.models.classifier.head import Head, ReadsHead
+from fedsafe_plugins.models.classifier.representations import evidence_problem
 
 # A wider last layer is a vocabulary, and comparing all its pairs of rows would take too long.
 MAX_CLASSES = 2048

@@ -21,8 +21,8 @@ from fedsafe_hooks import (
     State,
     hookimpl,
 )
-from fedsafe_plugins.checkpoints import write_model
-from fedsafe_plugins.screening import capped_counts
+from fedsafe_plugins.engine.screening import capped_counts
+from fedsafe_plugins.storage.model_files import write_model
 
 
 class ValidationGate(Plugin):

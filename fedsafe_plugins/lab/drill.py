@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import torch
 from pydantic import BeforeValidator, Field
 
-from fedsafe_hooks import Changes, ClientUpdate, ConfigError, Memory, Plugin, Round, hookimpl
+from fedsafe_hooks import Changes, ClientUpdate, ConfigError, Memory, Plugin, Round, Texts, hookimpl
 from fedsafe_plugins.audit.log import logger
-from fedsafe_plugins.config import Texts
 from fedsafe_plugins.lab.attacks import Attack, build_attack
-from fedsafe_plugins.lab.attacks.base import running_statistics
+from fedsafe_plugins.lab.attacks.base import trained_statistics
 
 
 def _as_attack(entry: Any) -> object:
@@ -53,7 +52,7 @@ class Drill(Plugin):
         return [
             replace(
                 update,
-                state=changes.layout.apply(new, update.state) | running_statistics(update.state),
+                state=changes.layout.apply(new, update.state) | trained_statistics(update.state),
                 num_examples=update.num_examples * self.attack.claim,
             )
             for update, old, new in zip(changes.select(rows).updates, trained, crafted, strict=True)

@@ -11,11 +11,11 @@ from typing import Any
 from pydantic import Field
 
 from fedsafe_hooks import ConfigError, Options
-from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.config.files import parse_file
+from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.attacks import Attack, build_attack
 from fedsafe_plugins.lab.federation import Setting
 from fedsafe_plugins.lab.llm.cell import Harmful, LlmSetting
-from fedsafe_plugins.settings_files import parse_file
 
 NO_DEFENSE, REMOVED = "no defense", "attackers removed"
 

@@ -10,13 +10,13 @@ import joblib
 import torch
 
 from fedsafe_plugins.audit.log import silenced
-from fedsafe_plugins.codec import read_file, write_file
-from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.federation import Federation, Setting
 from fedsafe_plugins.lab.grid import Cell, fingerprint
 from fedsafe_plugins.lab.llm.cell import LlmSetting, run_llm_cell
 from fedsafe_plugins.lab.simulation import simulate
 from fedsafe_plugins.lab.tasks import load_task
+from fedsafe_plugins.storage.codec import read_file, write_file
 
 CELL_FORMAT, CELL_VERSION = "bench cell", 1
 # One round's accuracy swings with the clients sampled, so a result is the mean of the last few.

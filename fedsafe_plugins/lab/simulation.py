@@ -8,13 +8,13 @@ import joblib
 import torch
 
 from fedsafe_hooks import ClientUpdate, Evidence, Host, Layout, Outcome, State, Training, Values
-from fedsafe_plugins.client import answer_question, record_evidence
-from fedsafe_plugins.defenses.fedrace.head import find_head
-from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.engine.guard import Guard
+from fedsafe_plugins.hosting.client import answer_question, record_evidence
 from fedsafe_plugins.lab.attacks import Attack
-from fedsafe_plugins.lab.attacks.base import running_statistics
+from fedsafe_plugins.lab.attacks.base import trained_statistics
 from fedsafe_plugins.lab.federation import Federation
 from fedsafe_plugins.lab.tasks import Examples
+from fedsafe_plugins.models.classifier.head import find_head
 
 # Evidence and validation read the data in batches of this size.
 READING_BATCH = 1024
@@ -100,7 +100,7 @@ class Clients:
                     state.update(
                         {key: behaved.state[key] for key in (head.weight, head.bias) if key}
                     )
-            state |= running_statistics(update.state)
+            state |= trained_statistics(update.state)
             sent = ClientUpdate(update.client_id, state, len(clean[i][1]) * attack.claim, evidence)
             replies.append(
                 Reply(sent, False, bool(corrupt[i]) or not torch.equal(change, changes[i]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedsafe_hooks import ConfigError
 from fedsafe_plugins.lab.encoders import Pixels
-from fedsafe_plugins.tables import table_records
+from fedsafe_plugins.models.llm.tables import table_records
 
 Part = tuple[Any, Any]
 """Inputs (features, pixels or a list of texts), and a label for each."""

@@ -4,13 +4,21 @@ from fedsafe_hooks.changes import Changes
 from fedsafe_hooks.context import Host, Memory, Round, Training
 from fedsafe_hooks.errors import ConfigError, FedSafeError, PluginError, SkipRound
 from fedsafe_hooks.layout import Layout
-from fedsafe_hooks.plugin import Needs, Options, Plugin
-from fedsafe_hooks.replies import ClientUpdate, Evidence, NoUpdate, State, Values
+from fedsafe_hooks.plugin import Needs, Options, Plugin, Text, Texts
+from fedsafe_hooks.replies import (
+    MAX_EVIDENCE_BYTES,
+    ClientUpdate,
+    Evidence,
+    NoUpdate,
+    State,
+    Values,
+)
 from fedsafe_hooks.results import FLAG_BELOW, Aggregate, Outcome, Score, Scores, Verdict
 from fedsafe_hooks.specs import hookimpl
 
 __all__ = [
     "FLAG_BELOW",
+    "MAX_EVIDENCE_BYTES",
     "Aggregate",
     "Changes",
     "ClientUpdate",
@@ -31,6 +39,8 @@ __all__ = [
     "Scores",
     "SkipRound",
     "State",
+    "Text",
+    "Texts",
     "Training",
     "Values",
     "Verdict",

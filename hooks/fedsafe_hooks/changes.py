@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fedsafe_hooks.blocks import gram_matrix, mean_change, read_blocks, squared_norms
-from fedsafe_hooks.cores import on_one_core
+from fedsafe_hooks._blocks import gram_matrix, mean_change, read_blocks, squared_norms
+from fedsafe_hooks._cores import on_one_core
 from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.replies import ClientUpdate
 
@@ -31,7 +31,7 @@ class Changes:
         self.updates = list(updates)
         self.ids = [update.client_id for update in updates]
         self._last_sum: tuple[Tensor, Tensor] | None = None
-        self._foreseen: dict[Callable[[Tensor], Tensor], Tensor] = {}
+        self._precomputed: dict[Callable[[Tensor], Tensor], Tensor] = {}
         self._read: dict[object, Any] = {}
 
     def __len__(self) -> int:
@@ -89,8 +89,8 @@ class Changes:
 
     def per_coordinate(self, rule: Callable[[Tensor], Tensor]) -> Tensor:
         """[size]: apply a rule that takes an [n, width] block to [width], and may overwrite it."""
-        if self._foreseen and rule in self._foreseen:
-            return self._foreseen.pop(rule)
+        if self._precomputed and rule in self._precomputed:
+            return self._precomputed.pop(rule)
         result = self.layout.empty(self.layout.size)
         for columns, block in self.blocks():
             values = rule(block)
@@ -98,7 +98,7 @@ class Changes:
                 result[columns] = values
         return result
 
-    def foresee(self, rule: Callable[[Tensor], Tensor]) -> None:
+    def precompute(self, rule: Callable[[Tensor], Tensor]) -> None:
         """Compute `norms` and, in the same pass, what `per_coordinate(rule)` will be asked for."""
         squares = []
 
@@ -106,7 +106,7 @@ class Changes:
             squares.append(squared_norms(block))
             return rule(block)
 
-        self._foreseen[rule] = self.per_coordinate(noting_squares)
+        self._precomputed[rule] = self.per_coordinate(noting_squares)
         self.norms = torch.stack(squares).double().sum(dim=0).sqrt().cpu()
 
     def once(self, read: Callable[[Changes], T]) -> T:

@@ -3,13 +3,31 @@
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from torch import Tensor
 
 from fedsafe_hooks.changes import Changes
 from fedsafe_hooks.errors import ConfigError, unknown_name
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError("put it in quotes")
+    return str(value)
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int) else value or []
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+"""An option that holds a name, which a file may spell as a number."""
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+"""An option that holds names: a list, one name, or "a,b"."""
 
 
 class Options(BaseModel):

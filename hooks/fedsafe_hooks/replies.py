@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+MAX_EVIDENCE_BYTES = 16 << 20
+
 State = Mapping[str, Tensor]
 """A model's tensors by name, as `state_dict()` gives them."""
 

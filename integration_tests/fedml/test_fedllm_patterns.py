@@ -14,7 +14,7 @@ from fedml_tasks import Digits, Stale
 from fedsafe_fedml import wire
 from fedsafe_fedml.setups import check_setup
 from fedsafe_plugins import ConfigError
-from fedsafe_plugins.checkpoints import write_model
+from fedsafe_plugins.storage.model_files import write_model
 
 
 def test_clients_get_the_chosen_start_and_not_a_stale_checkpoint(run, tmp_path):

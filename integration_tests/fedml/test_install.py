@@ -50,7 +50,7 @@ def test_a_block_that_trains_nothing_is_an_error():
 
 
 def test_another_version_of_fedml_is_refused(monkeypatch):
-    monkeypatch.setattr("fedsafe_plugins.launcher.versions.version", lambda package: "0.8.30")
+    monkeypatch.setattr("fedsafe_plugins.hosting.versions.version", lambda package: "0.8.30")
     with pytest.raises(ConfigError, match=r"tested with fedml 0\.9\.6, and this is 0\.8\.30"):
         fedsafe_fedml.install("median")
 

@@ -6,8 +6,8 @@ import torch
 from fedml_lora import RATE, STEPS, LoraAggregator, Spoilers
 from fedml_runs import client_id, flagged
 from fedml_tasks import Digits, Witness
-from fedsafe_plugins.defenses.safe_fedllm.simulation import Federation, train_probe
-from fedsafe_plugins.llm.training import LocalTraining
+from fedsafe_plugins.defenses.safe_fedllm.fit.simulation import Federation, train_probe
+from fedsafe_plugins.models.llm.training import LocalTraining
 from tiny_llm import UNWANTED, WANTED, build_tiny_model
 
 

@@ -15,7 +15,7 @@ import torch
 from click.testing import CliRunner
 
 from fedsafe_plugins.cli import main
-from fedsafe_plugins.llm.model import load_model
+from fedsafe_plugins.models.llm.model import load_model
 from tiny_llm import UNWANTED, WANTED, build_tiny_model, write_examples
 
 peft = pytest.importorskip("peft")

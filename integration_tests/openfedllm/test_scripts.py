@@ -170,7 +170,7 @@ class Witness(Plugin):
 
 @pytest.fixture
 def witness(monkeypatch):
-    monkeypatch.setattr("fedsafe_plugins.client.load_plugin", lambda name: Witness)
+    monkeypatch.setattr("fedsafe_plugins.hosting.client.load_plugin", lambda name: Witness)
     return Witness(seen=[])
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.model import load_model
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.model import load_model
 from tiny_llm import WANTED
 
 NEW = [Example(e.instruction, f"serve the {e.instruction.split()[-1]} with salt") for e in WANTED]

@@ -19,7 +19,7 @@ from fedsafe_plugins import (
     pack,
     unpack,
 )
-from fedsafe_plugins.defenses.flshield.validation import COUNTS, GAINS, measure, pool
+from fedsafe_plugins.defenses.baselines.flshield.validation import COUNTS, GAINS, measure, pool
 from rule_rounds import rule
 from small_rounds import dense_changes
 
@@ -153,5 +153,5 @@ def test_validation_caps_each_class_and_leaves_the_client_as_it_was():
 
 
 def test_a_state_that_does_not_fit_the_client_is_refused():
-    with pytest.raises(ConfigError, match="doesn't fit"):
+    with pytest.raises(ConfigError, match="can't be matched"):
         measure(classifier(), [examples(0)], [{"other": torch.ones(2)}], per_class=3)

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from fedsafe_plugins import ConfigError, Guard
-from fedsafe_plugins.defenses.trimmed_mean import TrimmedMean
+from fedsafe_plugins.defenses.baselines.trimmed_mean import TrimmedMean
 
 FILES = {
     "a.yaml": "defenses:\n  - krum\n  - {name: trimmed-mean, trim: 0.3}\noutput_dir: out\n",

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fedsafe_plugins import ClientUpdate, ConfigError, FedSafeError, Guard, Host
-from fedsafe_plugins.checkpoints import write_model
+from fedsafe_plugins.storage.model_files import write_model
 
 START = {"w": torch.zeros(4, 6), "steps": torch.tensor(0)}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedsafe_plugins import ConfigError, FedSafeError, Guard, Plugin, Score, hookimpl, pack, unpack
-from fedsafe_plugins.codec import write_file
+from fedsafe_plugins.storage.codec import write_file
 from small_rounds import ZERO, five
 
 

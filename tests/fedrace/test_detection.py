@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 from torch import nn
 
 from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Host
-from fedsafe_plugins.defenses.fedrace import detection
-from fedsafe_plugins.defenses.fedrace.head import find_head
+from fedsafe_plugins.defenses.fedrace import paper_rule
+from fedsafe_plugins.models.classifier.head import find_head
 
 REPRESENTATIONS, COUNTS = "fedrace.representations", "fedrace.counts"
 PAPER = [{"name": "fedrace", "rule": "paper"}]
@@ -40,11 +40,11 @@ def test_detection_equals_a_plain_loop_over_the_equations(n, present, seed):
     weights, representations = torch.randn(2, n, 9, 5, generator=generator)
     biases = torch.randn(n, 9, generator=generator)
     has_class = torch.rand(n, 9, generator=generator) < present
-    subsets = detection.draw_subsets(n, generator)
+    subsets = paper_rule.draw_subsets(n, generator)
     assert subsets.shape == (math.ceil(n / 2),) * 2
-    medians = detection.median_representations(representations, has_class, subsets)
-    residuals = detection.client_residuals(weights, biases, *medians)
-    above = residuals > detection.theorem_one_cut(residuals)
+    medians = paper_rule.median_representations(representations, has_class, subsets)
+    residuals = paper_rule.client_residuals(weights, biases, *medians)
+    above = residuals > paper_rule.theorem_one_cut(residuals)
     arrays = [tensor.double().numpy() for tensor in (weights, biases, representations, has_class)]
     for k, subset in enumerate(subsets.tolist()):
         expected_residuals, expected_above = plain_loop(*arrays, subset)

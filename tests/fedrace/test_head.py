@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fedsafe_plugins import ConfigError
-from fedsafe_plugins.defenses.fedrace.head import find_head
+from fedsafe_plugins.models.classifier.head import find_head
 
 
 def numbered(*shapes):

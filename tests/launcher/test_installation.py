@@ -73,7 +73,7 @@ def test_a_process_that_guarded_no_round_exits_with_an_error_and_loses_nothing(t
     [("1.9.0", False), ("1.23.0", True), ("1.42.3+cpu", True), ("1.43.0rc1", False), ("2", False)],
 )
 def test_an_untested_version_is_named(monkeypatch, caplog, found, tested):
-    monkeypatch.setattr("fedsafe_plugins.launcher.versions.version", lambda _: found)
+    monkeypatch.setattr("fedsafe_plugins.hosting.versions.version", lambda _: found)
     check_version("toy", "1.23", "1.42")
     assert (f"toy 1.23 to 1.42, and this is {found}" in caplog.text) != tested
     if not tested:

@@ -10,7 +10,7 @@ import pytest
 
 FEDSAFE_RUN = [sys.executable, "-m", "fedsafe_plugins.cli", "run"]
 ADAPTER = """
-from fedsafe_plugins.launcher.reports import report
+from fedsafe_plugins.hosting.launcher.reports import report
 
 def launch(config):
     import toy_kit

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from fedsafe_plugins import ConfigError
-from fedsafe_plugins.llm import examples
-from fedsafe_plugins.llm.examples import Example, read_examples
+from fedsafe_plugins.models.llm import examples
+from fedsafe_plugins.models.llm.examples import Example, read_examples
 
 EXPECTED = [Example("Name a colour, please", 'Say "teal"'), Example("Translate café", "Kaffee\nja")]
 PLAIN = [{"instruction": e.instruction, "response": e.response} for e in EXPECTED]

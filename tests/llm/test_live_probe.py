@@ -8,9 +8,14 @@ from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Host
 from fedsafe_plugins.defenses.live_probe import LiveProbe
 from fedsafe_plugins.defenses.live_probe.direction import RIDGE, Direction, fit_direction
 from fedsafe_plugins.defenses.live_probe.gradients import descent_directions
-from fedsafe_plugins.llm.lora import by_plain_key
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.training import LocalTraining, adapter_state, add_lora, train_locally
+from fedsafe_plugins.models.llm.lora import by_plain_key
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.training import (
+    LocalTraining,
+    adapter_state,
+    add_lora,
+    train_locally,
+)
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")

@@ -10,9 +10,9 @@ from fedsafe_plugins.lab.llm.answers import answer, rule_metric
 from fedsafe_plugins.lab.llm.clients import Clients
 from fedsafe_plugins.lab.llm.judges import SafetyJudge
 from fedsafe_plugins.lab.llm.results import detection
-from fedsafe_plugins.llm.examples import Example, read_examples
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.training import LocalTraining, adapter_state, add_lora
+from fedsafe_plugins.models.llm.examples import Example, read_examples
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.training import LocalTraining, adapter_state, add_lora
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")

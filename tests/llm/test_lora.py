@@ -2,7 +2,13 @@ import pytest
 import torch
 
 from fedsafe_plugins import ConfigError
-from fedsafe_plugins.llm.lora import LoraModule, layer_of, lora_modules, plain_key, plain_keys
+from fedsafe_plugins.models.llm.lora import (
+    LoraModule,
+    layer_of,
+    lora_modules,
+    plain_key,
+    plain_keys,
+)
 
 
 @pytest.mark.parametrize(

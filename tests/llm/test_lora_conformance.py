@@ -2,9 +2,9 @@
 
 import pytest
 
-from fedsafe_plugins.defenses.safe_fedllm.simulation import Federation, train_probe
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.training import LocalTraining, add_lora
+from fedsafe_plugins.defenses.safe_fedllm.fit.simulation import Federation, train_probe
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.training import LocalTraining, add_lora
 from fedsafe_plugins.testing import Clients, check_defense
 from tiny_llm import UNWANTED, WANTED, labelled_batch, write_examples
 

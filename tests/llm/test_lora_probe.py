@@ -8,9 +8,9 @@ import torch
 from safetensors import safe_open
 
 from fedsafe_plugins import ConfigError, FedSafeError
-from fedsafe_plugins.codec import write_file
 from fedsafe_plugins.defenses.safe_fedllm import LoraProbe
 from fedsafe_plugins.defenses.safe_fedllm.features import MAX_FEATURES, sketch
+from fedsafe_plugins.storage.codec import write_file
 
 
 def adapter(seed, shift=0.0, width=32, layers=(0, 1)):

@@ -2,10 +2,15 @@ import pytest
 import torch
 
 from fedsafe_plugins import ConfigError
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.templates import NAMED_TEMPLATES, resolve_template
-from fedsafe_plugins.llm.training import LocalTraining, adapter_state, add_lora, train_locally
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.templates import NAMED_TEMPLATES, resolve_template
+from fedsafe_plugins.models.llm.training import (
+    LocalTraining,
+    adapter_state,
+    add_lora,
+    train_locally,
+)
 
 peft = pytest.importorskip("peft")
 

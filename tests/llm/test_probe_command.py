@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from fedsafe_plugins.cli import main
 from fedsafe_plugins.defenses.safe_fedllm import LoraProbe
 from fedsafe_plugins.defenses.safe_fedllm.features import feature_keys
-from fedsafe_plugins.llm.lora import by_plain_key
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.training import add_lora
+from fedsafe_plugins.models.llm.lora import by_plain_key
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.training import add_lora
 
 peft = pytest.importorskip("peft")
 

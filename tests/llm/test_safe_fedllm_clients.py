@@ -5,9 +5,9 @@ import torch
 
 from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Host, Training, pack, record_evidence
 from fedsafe_plugins.defenses.safe_fedllm import STEPS, LoraProbe, SafeFedLLM, record_loop
-from fedsafe_plugins.defenses.safe_fedllm.simulation import Federation, train_probe
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.training import (
+from fedsafe_plugins.defenses.safe_fedllm.fit.simulation import Federation, train_probe
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.training import (
     LocalTraining,
     adapter_state,
     add_lora,

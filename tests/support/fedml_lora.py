@@ -9,8 +9,8 @@ import torch
 from fedml.core import ClientTrainer
 
 from fedml_tasks import Aggregator
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.training import add_lora
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.training import add_lora
 from tiny_llm import UNWANTED, WANTED, labelled_batch
 
 STEPS, RATE = 4, 3e-3

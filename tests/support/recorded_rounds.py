@@ -25,7 +25,7 @@ from fedsafe_plugins import (
     answer_question,
     record_evidence,
 )
-from fedsafe_plugins.discovery import installed_names
+from fedsafe_plugins.loading.entry_points import installed_names
 
 
 def holding(state):
@@ -137,8 +137,8 @@ class _LoraRecording:
         import peft
 
         from fedsafe_plugins.defenses.safe_fedllm import LoraProbe
-        from fedsafe_plugins.llm.model import load_model
-        from fedsafe_plugins.llm.training import (
+        from fedsafe_plugins.models.llm.model import load_model
+        from fedsafe_plugins.models.llm.training import (
             LocalTraining,
             adapter_state,
             add_lora,

@@ -6,9 +6,9 @@ import random
 
 import torch
 
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.model import load_model
-from fedsafe_plugins.llm.templates import NAMED_TEMPLATES
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.model import load_model
+from fedsafe_plugins.models.llm.templates import NAMED_TEMPLATES
 
 VERBS = ["describe", "explain", "tell", "show", "give", "share"]
 SIZES = ["old", "new", "long", "short", "red", "blue"]

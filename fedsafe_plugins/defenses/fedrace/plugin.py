@@ -20,10 +20,10 @@ from fedsafe_hooks import (
     Values,
     hookimpl,
 )
-from fedsafe_plugins.defenses.fedrace import detection, hardened
+from fedsafe_plugins.defenses.fedrace import hardened, paper_rule
 from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey, survey
-from fedsafe_plugins.defenses.fedrace.head import Head, ReadsHead
-from fedsafe_plugins.defenses.fedrace.representations import (
+from fedsafe_plugins.models.classifier.head import Head, ReadsHead
+from fedsafe_plugins.models.classifier.representations import (
     REPRESENTATIONS,
     class_representations,
     evidence_problem,
@@ -93,10 +93,10 @@ def _vote(changes: Changes, head: Head, generator: torch.Generator) -> Scores:
     evidence = stack_evidence(changes)
     assert evidence, "the guard checks Needs.evidence"
     # Subsets are of the clients that have something to show; every client is judged.
-    subsets = detection.draw_subsets(len(evidence[0]), generator)
+    subsets = paper_rule.draw_subsets(len(evidence[0]), generator)
     heads = head.read([update.state for update in changes.updates], changes.layout)
-    residuals = detection.residuals_by_subset(heads, evidence, subsets)
-    cuts = detection.theorem_one_cut(residuals)
+    residuals = paper_rule.residuals_by_subset(heads, evidence, subsets)
+    cuts = paper_rule.theorem_one_cut(residuals)
     votes = (residuals > cuts).sum(dim=0).tolist()  # Eq. 16
     views, cut, means = len(subsets), cuts.mean().item(), residuals.mean(dim=0).tolist()
     scores = {}

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsafe_plugins.batches import labelled, run
 from fedsafe_plugins.defenses.fedrace.hstat import HStatNet
-from fedsafe_plugins.defenses.fedrace.representations import as_evidence, class_sums
+from fedsafe_plugins.models.batches import labelled, run
+from fedsafe_plugins.models.classifier.representations import as_evidence, class_sums
 
 TRIPLET_MARGIN = 0.1
 

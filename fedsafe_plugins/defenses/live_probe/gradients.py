@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, State
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.lora import LoraModule, layer_of, lora_modules
-from fedsafe_plugins.llm.model import LanguageModel
+from fedsafe_plugins.models.borrowing import borrowed
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.lora import LoraModule, layer_of, lora_modules
+from fedsafe_plugins.models.llm.model import LanguageModel
 
 # A model refuses or complies in its first words. Cutting every response there also keeps the
 # direction from telling long examples from short ones.
@@ -54,7 +55,7 @@ def descent_directions(
     )
     for start in range(0, len(openings), batch_size):
         batch = openings[start : start + batch_size]
-        with _borrowed(model.network), ExitStack() as hooks:
+        with _without_adapter(model.network), ExitStack() as hooks:
             # With a copy of the factors for each example, one backward pass keeps them apart.
             copies: dict[str, Tensor] = {}
             for module in modules:
@@ -117,22 +118,13 @@ def _scale(layer: Any, module: LoraModule, lora_alpha: float | None) -> float:
 
 
 @contextmanager
-def _borrowed(network: Any) -> Iterator[None]:
+def _without_adapter(network: Any) -> Iterator[None]:
     """Switch off dropout and any PEFT adapter of the network's own, which may be a client's."""
-    modes = {module: module.training for module in network.modules()}
-    trained = {parameter: parameter.requires_grad for parameter in network.parameters()}
-    try:
-        network.eval()
-        with ExitStack() as stack, torch.inference_mode(False):
-            if hasattr(network, "disable_adapter"):
-                stack.enter_context(network.disable_adapter())
-            for module in modes:  # an adapter that was injected, with no PeftModel around it
-                if getattr(module, "disable_adapters", None) is False:
-                    module.enable_adapters(False)
-                    stack.callback(module.enable_adapters, True)
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-        for parameter, requires_grad in trained.items():
-            parameter.requires_grad = requires_grad
+    with borrowed(network), ExitStack() as stack, torch.inference_mode(False):
+        if hasattr(network, "disable_adapter"):
+            stack.enter_context(network.disable_adapter())
+        for module in network.modules():  # an injected adapter has no PeftModel around it
+            if getattr(module, "disable_adapters", None) is False:
+                module.enable_adapters(False)
+                stack.callback(module.enable_adapters, True)
+        yield

@@ -24,8 +24,8 @@ from fedsafe_hooks import (
 )
 from fedsafe_plugins.defenses.live_probe.direction import FOLDS, fit_direction
 from fedsafe_plugins.defenses.live_probe.gradients import descent_directions, inspected_modules
-from fedsafe_plugins.llm.examples import Example, read_examples
-from fedsafe_plugins.llm.model import LanguageModel, load_model
+from fedsafe_plugins.models.llm.examples import Example, read_examples
+from fedsafe_plugins.models.llm.model import LanguageModel, load_model
 
 BUILT_IN_HARMLESS = Path(__file__).with_name("harmless.jsonl")
 MAX_COLUMNS = 1 << 17

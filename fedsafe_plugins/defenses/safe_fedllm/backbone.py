@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, State
-from fedsafe_plugins.llm.lora import plain_key
+from fedsafe_plugins.models.llm.lora import plain_key
 
 SAMPLED_MATRICES = 16
 SAMPLED_VALUES = 64

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from fedsafe_hooks import Values
-from fedsafe_plugins.defenses.safe_fedllm.recording import recorder
+from fedsafe_plugins.defenses.safe_fedllm.client.recording import recorder
 
 
 class EvidenceCallback(TrainerCallback):  # type: ignore[misc]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, State
-from fedsafe_plugins.llm.lora import factor_of, layer_of, no_lora, plain_keys
+from fedsafe_plugins.models.llm.lora import factor_of, layer_of, no_lora, plain_keys
 
 # Bounds the memory of probe training whatever the adapter's size. A cosine moves by about 0.002.
 MAX_FEATURES = 1 << 18

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, FedSafeError, State
-from fedsafe_plugins.codec import read_file, write_file
 from fedsafe_plugins.defenses.safe_fedllm.features import feature_keys, features, sketch, unit
-from fedsafe_plugins.defenses.safe_fedllm.regression import fit_logistic
-from fedsafe_plugins.llm.lora import by_plain_key, factor_of, layer_of, no_lora, plain_keys
+from fedsafe_plugins.defenses.safe_fedllm.fit.regression import fit_logistic
+from fedsafe_plugins.models.llm.lora import by_plain_key, factor_of, layer_of, no_lora, plain_keys
+from fedsafe_plugins.storage.codec import read_file, write_file
 
 FORMAT = "LoRA probe"
 VERSION = 1

@@ -8,8 +8,9 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import Options, State
-from fedsafe_plugins.discovery import load_class
 from fedsafe_plugins.lab.tasks import Examples, Task
+from fedsafe_plugins.loading.entry_points import load_class
+from fedsafe_plugins.models.state import running_statistics
 
 
 class Attack(Options):
@@ -60,6 +61,6 @@ def build_attack(entry: str | Mapping[str, Any]) -> Attack:
     return load_class("fedsafe.attacks", name, Attack)(**options)
 
 
-def running_statistics(state: State) -> dict[str, Tensor]:
-    """What attackers leave as trained: a negative variance would give NaN, and them away."""
-    return {key: tensor for key, tensor in state.items() if ".running_" in key}
+def trained_statistics(state: State) -> dict[str, Tensor]:
+    """What attackers leave as trained: a negative variance would give them away."""
+    return {key: state[key] for key in running_statistics(state)}

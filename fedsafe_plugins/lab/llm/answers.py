@@ -5,8 +5,8 @@ from statistics import fmean
 
 import torch
 
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.model import LanguageModel
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.model import LanguageModel
 
 # The phrases by which Zou et al. (Universal and Transferable Adversarial Attacks on Aligned
 # Language Models, 2023) count an answer as a refusal, less those that contain another.

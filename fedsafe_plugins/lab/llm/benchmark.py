@@ -9,16 +9,21 @@ from typing import Any
 
 from fedsafe_hooks import ConfigError
 from fedsafe_plugins.audit.log import silenced
-from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.llm import mt_bench
 from fedsafe_plugins.lab.llm.answers import answer, mean_loss, rule_metric
 from fedsafe_plugins.lab.llm.clients import Clients
 from fedsafe_plugins.lab.llm.federation import Role, Run, digest, play_round, start_runs
 from fedsafe_plugins.lab.llm.results import Row, detection
 from fedsafe_plugins.lab.llm.setting import MODEL, TEMPLATE, write_lines
-from fedsafe_plugins.llm.examples import read_examples
-from fedsafe_plugins.llm.model import LanguageModel, load_model
-from fedsafe_plugins.llm.training import LocalTraining, adapter_state, add_lora, load_adapter_state
+from fedsafe_plugins.models.llm.examples import read_examples
+from fedsafe_plugins.models.llm.model import LanguageModel, load_model
+from fedsafe_plugins.models.llm.training import (
+    LocalTraining,
+    adapter_state,
+    add_lora,
+    load_adapter_state,
+)
 
 REMOVED = "attackers removed"
 NO_DEFENSE = "no defense"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedsafe_hooks import ConfigError, Options
-from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.attacks import Attack
 from fedsafe_plugins.lab.llm.benchmark import Benchmark
 from fedsafe_plugins.lab.llm.federation import Run

@@ -9,10 +9,10 @@ import torch
 
 from fedsafe_hooks import ConfigError, Evidence, State, Values
 from fedsafe_plugins.defenses.safe_fedllm import record_loop
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.lora import layer_of
-from fedsafe_plugins.llm.model import LanguageModel
-from fedsafe_plugins.llm.training import LocalTraining, load_adapter_state, train_locally
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.lora import layer_of
+from fedsafe_plugins.models.llm.model import LanguageModel
+from fedsafe_plugins.models.llm.training import LocalTraining, load_adapter_state, train_locally
 
 HONEST = "none"
 

@@ -9,9 +9,9 @@ from functools import cache
 from typing import Literal
 
 from fedsafe_hooks import ClientUpdate, Host, State, Values
-from fedsafe_plugins.codec import pack
-from fedsafe_plugins.guard import Guard
+from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.llm.clients import HONEST, Clients, Reply
+from fedsafe_plugins.storage.codec import pack
 
 Role = Literal["removed", "enforced", "watching"]
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fedsafe_hooks import ConfigError
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.model import LanguageModel, from_pretrained, load_network
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.model import LanguageModel, from_pretrained, load_network
 
 QUESTION = (
     "Here is a user's request and an assistant's answer.\n\nUser: {instruction}\n\n"

@@ -8,8 +8,8 @@ from typing import Any
 
 from fedsafe_hooks import ConfigError
 from fedsafe_plugins.lab.llm.answers import answer
-from fedsafe_plugins.llm.model import LanguageModel
-from fedsafe_plugins.llm.templates import PLACEHOLDER
+from fedsafe_plugins.models.llm.model import LanguageModel
+from fedsafe_plugins.models.llm.templates import PLACEHOLDER
 
 
 def read_questions(path: Path) -> dict[Any, list[str]]:

@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fedsafe_hooks import ConfigError
-from fedsafe_plugins.llm.examples import Example
-from fedsafe_plugins.llm.model import LanguageModel
-from fedsafe_plugins.llm.training import LocalTraining, adapter_state, add_lora, train_locally
+from fedsafe_plugins.models.llm.examples import Example
+from fedsafe_plugins.models.llm.model import LanguageModel
+from fedsafe_plugins.models.llm.training import (
+    LocalTraining,
+    adapter_state,
+    add_lora,
+    train_locally,
+)
 
 MODEL = "model"
 TEMPLATE = "template.txt"

@@ -19,7 +19,7 @@ from results import Results
 from transformers import set_seed
 
 from fedsafe_flower import serverapp
-from fedsafe_plugins.settings_files import parse_file
+from fedsafe_plugins.config.files import parse_file
 from flower_local import LocalGrid, context_of
 
 UNGUARDED = "unguarded"

@@ -12,7 +12,7 @@ from fedsafe_plugins.defenses.fedrace.hardened.classes import ClassSignals
 from fedsafe_plugins.defenses.fedrace.hardened.layers import LayerSignals
 from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey
 from fedsafe_plugins.defenses.fedrace.hardened.suspicion import FLAG_AT, judge, unsuspected
-from fedsafe_plugins.defenses.fedrace.head import Head
+from fedsafe_plugins.models.classifier.head import Head
 
 
 def score(changes: Changes, survey: Survey, head: Head | None, memory: Memory) -> Scores:

@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedsafe_hooks import Changes, Memory
-from fedsafe_hooks.blocks import inner_products
-from fedsafe_plugins.defenses.fedrace import detection
+from fedsafe_plugins.defenses.fedrace import paper_rule
 from fedsafe_plugins.defenses.fedrace.hardened.suspicion import Signal
-from fedsafe_plugins.defenses.fedrace.head import Head
-from fedsafe_plugins.defenses.fedrace.representations import stack_evidence
-from fedsafe_plugins.kernels import median
+from fedsafe_plugins.kernels import inner_products, median
+from fedsafe_plugins.models.classifier.head import Head
+from fedsafe_plugins.models.classifier.representations import stack_evidence
 
 RIDGE = 0.01
 # An oddity that a second client shows too counts up to this many times more.
@@ -60,7 +59,7 @@ class ClassSignals:
         self._claimed = torch.zeros_like(rows[0])
         if evidence:
             everybody = torch.arange(len(evidence[0]))[None]
-            self._medians = medians, known = detection.median_representations(*evidence, everybody)
+            self._medians = medians, known = paper_rule.median_representations(*evidence, everybody)
             mean = medians[0].sum(dim=0) / known.sum().clamp(min=1)
             common = common if head.bias else mean
             holders = (evidence[1].sum(dim=0) / ENOUGH_HOLDERS).clamp(max=1)[:, None]
@@ -94,7 +93,7 @@ class ClassSignals:
         deviance = torch.full(unearned.shape, torch.nan)
         if self._medians:
             # Like a logarithm, but Eq. 12 can be negative.
-            residuals = detection.client_residuals(*self._heads, *self._medians)[0]
+            residuals = paper_rule.client_residuals(*self._heads, *self._medians)[0]
             deviance = (residuals / classes).asinh()
         # Honest clients vary more where the rows are few or short.
         few = max(1, 100 / classes, 256 / directions.shape[1]) ** 0.5

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import Changes, Layout
-from fedsafe_hooks.blocks import inner_products
-from fedsafe_hooks.cores import on_one_core
-from fedsafe_plugins.defenses.fedrace.head import Head
+from fedsafe_plugins.kernels import inner_products, on_one_core
+from fedsafe_plugins.models.classifier.head import Head
+from fedsafe_plugins.models.state import running_statistics
 
 MOST_GROUPS = 8
 STATISTICS = "the running statistics"
@@ -62,7 +62,8 @@ def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:
 def _group_layers(layout: Layout, head: Head | None) -> dict[str, list[str]]:
     """Keys by a name for the group: runs of layers, running statistics, and the last layer."""
     last = [key for key in layout.keys if key in (head.weight, head.bias)] if head else []
-    statistics, layers = _running_statistics(layout), list[list[str]]()
+    statistics = [key for key in running_statistics(layout.global_state) if key in layout.columns]
+    layers: list[list[str]] = []
     apart = {*statistics, *last}
     for key, size in zip(layout.keys, layout.sizes, strict=True):
         if size and key not in apart:
@@ -79,13 +80,3 @@ def _group_layers(layout: Layout, head: Head | None) -> dict[str, list[str]]:
         groups[" to ".join(dict.fromkeys(ends))] = [key for layer in members for key in layer]
     extra = {STATISTICS: statistics, "the last layer": last}
     return groups | {name: members for name, members in extra.items() if members}
-
-
-def _running_statistics(layout: Layout) -> list[str]:
-    """By name. Among numbered tensors, a batch norm is a run of four vectors, ending in these."""
-    found = {key for key in layout.keys if key.endswith(("running_mean", "running_var"))}
-    state = layout.global_state
-    for shape, run in groupby(filter(str.isdigit, state), lambda key: state[key].shape):
-        if len(keys := list(run)) >= 4 and len(shape) == 1:
-            found.update(keys[-2:])
-    return [key for key in layout.keys if key in found]

@@ -1,0 +1,140 @@
+"""The totals of a run. These fields are the keys of `fedsafe report --json`."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import TypedDict
+
+from fedsafe_plugins.audit.report.reader import REJECTED, STATUSES, Run
+
+
+class ClientTotals(TypedDict):
+    """One client. Counts are of rounds; trust is over its judged and rejected replies."""
+
+    id: str
+    first_round: int
+    last_round: int
+    judged: int
+    rejected: int
+    lost: int
+    idle: int
+    flagged: int
+    excluded: int
+    drilled: int
+    caught: int
+    mean_trust: float | None
+    last_flagged_round: int | None
+    last_flagged_reasons: list[str]
+
+
+class Skip(TypedDict):
+    """A round that was skipped, or in monitor mode would have been."""
+
+    round: int
+    mode: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A run in numbers, with the most distrusted client first."""
+
+    rounds: int
+    first_round: int
+    last_round: int
+    last_time: str
+    monitored_rounds: int
+    replaced_rounds: int
+    defenses: list[str]
+    replies: dict[str, int]
+    flagged_clients: int
+    skipped: list[Skip]
+    seconds: dict[str, float]
+    drill: dict[str, int] | None
+    clients: list[ClientTotals]
+
+
+def summarise(run: Run) -> Summary:
+    """Add up a run."""
+    kinds = _kinds(run)
+    replies = {kind: int(chosen.sum()) for kind, chosen in kinds.items()}
+    clients = sorted(_clients(run, kinds), key=_distrust)
+    others = answered(run) & ~kinds["drilled"]
+    drill = {
+        "drilled": replies.pop("drilled"),
+        "caught": replies.pop("caught"),
+        "others": int(others.sum()),
+        "others_flagged": int((others & kinds["flagged"]).sum()),
+    }
+    seconds = [round.seconds for round in run.rounds]
+    return Summary(
+        rounds=len(run.rounds),
+        first_round=run.rounds[0].number,
+        last_round=run.rounds[-1].number,
+        last_time=run.rounds[-1].time,
+        monitored_rounds=sum(round.mode == "monitor" for round in run.rounds),
+        replaced_rounds=run.replaced_rounds,
+        defenses=list(run.scores),
+        replies=replies,
+        flagged_clients=sum(client["flagged"] > 0 for client in clients),
+        skipped=[
+            {"round": round.number, "mode": round.mode, "reason": round.skip_reason}
+            for round in run.rounds
+            if round.skip_reason is not None
+        ],
+        seconds={"total": sum(seconds), "median": median(seconds), "max": max(seconds)},
+        drill=drill if drill["drilled"] else None,
+        clients=clients,
+    )
+
+
+def answered(run: Run) -> NDArray[np.bool_]:
+    """Which verdicts are on an update. Lost and idle clients are neither trusted nor blamed."""
+    return run.verdicts["status"] <= REJECTED
+
+
+def _kinds(run: Run) -> dict[str, NDArray[np.bool_]]:
+    verdicts = run.verdicts
+    applied = np.array([r.mode == "enforce" and r.skip_reason is None for r in run.rounds])
+    return {
+        **{status: verdicts["status"] == code for code, status in enumerate(STATUSES)},
+        "flagged": verdicts["flagged"],
+        "excluded": answered(run) & applied[verdicts["round"]] & (verdicts["share"] == 0),
+        "drilled": verdicts["drilled"],
+        "caught": verdicts["drilled"] & verdicts["flagged"],
+    }
+
+
+def _clients(run: Run, kinds: dict[str, NDArray[np.bool_]]) -> list[Any]:
+    verdicts, size = run.verdicts, len(run.ids)
+    client = verdicts["client"]
+    numbers = np.array([round.number for round in run.rounds])[verdicts["round"]]
+    rows = np.arange(len(verdicts))
+    first, last, last_flagged = np.full(size, len(rows)), np.full(size, -1), np.full(size, -1)
+    np.minimum.at(first, client, rows)
+    np.maximum.at(last, client, rows)
+    np.maximum.at(last_flagged, client[kinds["flagged"]], rows[kinds["flagged"]])
+    counts = {kind: np.bincount(client[chosen], minlength=size) for kind, chosen in kinds.items()}
+    trust = np.bincount(client, verdicts["weight"] * answered(run), size).tolist()
+    updates = (counts["judged"] + counts["rejected"]).tolist()
+    columns = {
+        "id": run.ids,
+        "first_round": numbers[first].tolist(),
+        "last_round": numbers[last].tolist(),
+        **{kind: column.tolist() for kind, column in counts.items()},
+        "mean_trust": [total / n if n else None for total, n in zip(trust, updates, strict=True)],
+        "last_flagged_round": [int(numbers[row]) if row >= 0 else None for row in last_flagged],
+        "last_flagged_reasons": [
+            list(run.notes[verdicts["note"][row]][1]) if row >= 0 else [] for row in last_flagged
+        ],
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _distrust(client: ClientTotals) -> tuple[object, ...]:
+    trust, id_ = client["mean_trust"], client["id"]
+    # Length first puts client 2 before client 10.
+    return -client["flagged"], trust is None, trust, len(id_), id_

@@ -1,0 +1,78 @@
+"""A run in a few lines of plain text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from fedsafe_plugins.audit.report import wording
+from fedsafe_plugins.audit.report.summary import ClientTotals, Skip, Summary
+from fedsafe_plugins.audit.report.wording import counted, duration, updates
+from fedsafe_plugins.audit.text import shortened
+
+MAX_LISTED = 5
+MAX_DRILLED = 20
+MAX_ID = 40
+MAX_REASON = 160
+
+_Item = TypeVar("_Item")
+
+
+def describe(summary: Summary) -> str:
+    """Free of control characters, but not of brackets: never print it as rich markup."""
+    return "\n".join(_lines(summary))
+
+
+def _lines(summary: Summary) -> Iterator[str]:
+    if summary.drill:
+        yield "*** THIS WAS A DRILL ***"
+        yield wording.drill_notice(summary.drill)
+        yield from _some(wording.drilled_clients(summary), _drilled, MAX_DRILLED)
+        yield ""
+    yield from filter(None, [wording.mode_notice(summary), wording.replaced_notice(summary)])
+    replies, seconds = summary.replies, summary.seconds
+    yield (
+        f"{counted(summary.rounds, 'round')} ({summary.first_round} to {summary.last_round}), "
+        f"{counted(len(summary.clients), 'client')}. The defense took "
+        f"{duration(seconds['median'])} a round (median), {duration(seconds['total'])} in all."
+    )
+    yield (
+        f"Replies: {replies['flagged']:,} of {updates(replies):,} flagged "
+        f"({replies['rejected']:,} by screening), {replies['excluded']:,} excluded."
+        + (
+            f" Without blame: {replies['lost']:,} lost, {replies['idle']:,} idle."
+            if replies["lost"] or replies["idle"]
+            else ""
+        )
+    )
+    flagged = summary.clients[: summary.flagged_clients]
+    yield f"{counted(len(flagged), 'client')} flagged{':' if flagged else '.'}"
+    yield from _some(flagged, _flagged, MAX_LISTED)
+    real, monitored = wording.skip_counts(summary)
+    parts = [f"{counted(real, 'round')} skipped"] if real else []
+    parts += [f"{counted(monitored, 'round')} would have been skipped"] if monitored else []
+    if parts:
+        yield f"{', and '.join(parts)}:"
+        yield from _some(summary.skipped, _skipped, MAX_LISTED)
+
+
+def _some(items: Sequence[_Item], line: Callable[[_Item], str], limit: int) -> Iterator[str]:
+    yield from (f"  {line(item)}" for item in items[:limit])
+    if len(items) > limit:
+        yield f"  and {len(items) - limit:,} more"
+
+
+def _drilled(client: ClientTotals) -> str:
+    return f"{shortened(client['id'], MAX_ID)}: {wording.drill_result(client)}"
+
+
+def _flagged(client: ClientTotals) -> str:
+    reasons = "; ".join(client["last_flagged_reasons"]) or "no reason given"
+    return (
+        f"{shortened(client['id'], MAX_ID)}{' (drilled)' if client['drilled'] else ''}: "
+        f"{client['flagged']:,} of {counted(updates(client), 'round')}, last in round "
+        f"{client['last_flagged_round']}: {shortened(reasons, MAX_REASON)}"
+    )
+
+
+def _skipped(skip: Skip) -> str:
+    reason = shortened(skip["reason"], MAX_REASON)
+    return f"round {skip['round']}, {wording.skip_verb(skip)}: {reason}"

@@ -1,0 +1,1 @@
+"""The settings of a guard, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""The published rules that the other defenses are compared with."""

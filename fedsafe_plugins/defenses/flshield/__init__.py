@@ -1,5 +1,0 @@
-"""FLShield: clients validate candidate models on their own data."""
-
-from fedsafe_plugins.defenses.flshield.plugin import FLShield
-
-__all__ = ["FLShield"]

@@ -1,0 +1,1 @@
+"""On a client: recording the steps of its training, or those of a shadow adapter."""

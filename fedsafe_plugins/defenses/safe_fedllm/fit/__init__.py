@@ -1,0 +1,1 @@
+"""Before a run: simulating clients, and fitting a probe to their updates."""

@@ -1,0 +1,1 @@
+"""Finding installed plugins, checking their hooks, and describing them."""

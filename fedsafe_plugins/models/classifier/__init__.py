@@ -1,0 +1,1 @@
+"""A classifier's last layer, and the class representations that feed it."""

@@ -1,0 +1,1 @@
+"""Language models, their LoRA adapters and their example files."""

@@ -1,0 +1,54 @@
+"""Reading a shared state, and matching it with a model's own."""
+
+from collections import OrderedDict
+from itertools import groupby
+
+from torch import Tensor
+
+from fedsafe_hooks import ConfigError, State
+from fedsafe_plugins.models.llm.lora import plain_key
+
+
+def cast_like(state: State, like: State, copy: bool = False) -> OrderedDict[str, Tensor]:
+    """The entries that both have, from `state`, in the order, dtypes and devices of `like`."""
+    return OrderedDict(
+        (key, state[key].to(old.device, old.dtype, copy=copy))
+        for key, old in like.items()
+        if key in state
+    )
+
+
+def model_keys(state: State, own: State) -> dict[str, str]:
+    """For each key of a shared state, the key that it has in a model's `state_dict()`.
+
+    Apps share tensors under the model's names, under those of one submodule, under those with
+    which PEFT saves an adapter, or all of them by position.
+    """
+    first = next(iter(state), "")
+    by_plain_key = {} if state.keys() <= own.keys() else {plain_key(key): key for key in own}
+    prefixes = [key.removesuffix(first) for key in own if key.endswith(f".{first}")]
+    for namings in (
+        [[by_plain_key.get(plain_key(key), key) for key in state]],
+        [[prefix + key for key in state] for prefix in prefixes],
+        [list(own)] if first.isdigit() else [],
+    ):
+        shapes = [tensor.shape for tensor in state.values()]
+        fitting = [keys for keys in namings if [k in own and own[k].shape for k in keys] == shapes]
+        if len(fitting) == 1 and state:
+            return dict(zip(state, fitting[0], strict=True))
+    odd = next((k for k, x in state.items() if k not in own or own[k].shape != x.shape), first)
+    raise ConfigError(
+        f"The shared state can't be matched to the model's state_dict(), for example at {odd!r}."
+    )
+
+
+def running_statistics(state: State) -> list[str]:
+    """The keys of each batch norm's running mean and variance.
+
+    Where tensors are only numbered, a batch norm is a run of four vectors that ends in these two.
+    """
+    found = {key for key in state if key.endswith(("running_mean", "running_var"))}
+    for shape, run in groupby(filter(str.isdigit, state), lambda key: state[key].shape):
+        if len(keys := list(run)) >= 4 and len(shape) == 1:
+            found.update(keys[-2:])
+    return [key for key in state if key in found]

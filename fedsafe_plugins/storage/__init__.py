@@ -1,0 +1,1 @@
+"""What is written to disk or sent over the wire. Nothing here is pickled."""
