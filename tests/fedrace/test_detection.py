@@ -9,6 +9,7 @@ from torch import nn
 
 from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Host
 from fedsafe_plugins.defenses.fedrace import paper_rule
+from fedsafe_plugins.models.classifier.deviance import client_residuals, median_representations
 from fedsafe_plugins.models.classifier.head import find_head
 
 REPRESENTATIONS, COUNTS = "fedrace.representations", "fedrace.counts"
@@ -42,8 +43,8 @@ def test_detection_equals_a_plain_loop_over_the_equations(n, present, seed):
     has_class = torch.rand(n, 9, generator=generator) < present
     subsets = paper_rule.draw_subsets(n, generator)
     assert subsets.shape == (math.ceil(n / 2),) * 2
-    medians = paper_rule.median_representations(representations, has_class, subsets)
-    residuals = paper_rule.client_residuals(weights, biases, *medians)
+    medians = median_representations(representations, has_class, subsets)
+    residuals = client_residuals(weights, biases, *medians)
     above = residuals > paper_rule.theorem_one_cut(residuals)
     arrays = [tensor.double().numpy() for tensor in (weights, biases, representations, has_class)]
     for k, subset in enumerate(subsets.tolist()):

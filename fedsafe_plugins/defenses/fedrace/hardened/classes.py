@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedsafe_hooks import Changes, Memory
-from fedsafe_plugins.defenses.fedrace import paper_rule
 from fedsafe_plugins.defenses.fedrace.hardened.suspicion import Signal
 from fedsafe_plugins.kernels import inner_products, median
+from fedsafe_plugins.models.classifier.deviance import client_residuals, median_representations
 from fedsafe_plugins.models.classifier.head import Head
 from fedsafe_plugins.models.classifier.representations import stack_evidence
 
@@ -59,7 +59,7 @@ class ClassSignals:
         self._claimed = torch.zeros_like(rows[0])
         if evidence:
             everybody = torch.arange(len(evidence[0]))[None]
-            self._medians = medians, known = paper_rule.median_representations(*evidence, everybody)
+            self._medians = medians, known = median_representations(*evidence, everybody)
             mean = medians[0].sum(dim=0) / known.sum().clamp(min=1)
             common = common if head.bias else mean
             holders = (evidence[1].sum(dim=0) / ENOUGH_HOLDERS).clamp(max=1)[:, None]
@@ -93,7 +93,7 @@ class ClassSignals:
         deviance = torch.full(unearned.shape, torch.nan)
         if self._medians:
             # Like a logarithm, but Eq. 12 can be negative.
-            residuals = paper_rule.client_residuals(*self._heads, *self._medians)[0]
+            residuals = client_residuals(*self._heads, *self._medians)[0]
             deviance = (residuals / classes).asinh()
         # Honest clients vary more where the rows are few or short.
         few = max(1, 100 / classes, 256 / directions.shape[1]) ** 0.5
