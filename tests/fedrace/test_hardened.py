@@ -5,8 +5,8 @@ from itertools import pairwise, starmap
 import pytest
 import torch
 
-from fedsafe_plugins import Changes, ClientUpdate, ConfigError, Guard, Layout
-from fedsafe_plugins.defenses.fedrace.hardened.survey import STATISTICS, survey
+from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Layout
+from fedsafe_plugins.defenses.auto.measurements.groups import STATISTICS, group_layers
 from fedsafe_plugins.lab.attacks.targeted import Backdoor, LabelFlip
 from fedsafe_plugins.lab.attacks.untargeted import InnerProduct, MinMax
 from fedsafe_plugins.lab.encoders import Encoder
@@ -206,5 +206,4 @@ def test_clients_that_send_only_noise_are_rarely_accused(shape, n):
 def test_unnamed_running_statistics_are_not_taken_for_gradient_steps():
     named = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 3), torch.nn.BatchNorm2d(4)).state_dict()
     state = {str(i): tensor for i, tensor in enumerate(named.values())}
-    found = survey(Changes(Layout(state), [ClientUpdate("a", state, 1)]), None)
-    assert dict(zip(found.names, found.sizes.tolist(), strict=True))[STATISTICS] == 8
+    assert group_layers(Layout(state), None)[STATISTICS] == ["4", "5"]

@@ -20,8 +20,10 @@ from fedsafe_hooks import (
     Values,
     hookimpl,
 )
-from fedsafe_plugins.defenses.fedrace import hardened, paper_rule
-from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey, survey
+from fedsafe_plugins.defenses.auto.measurements.layers import LayerChanges
+from fedsafe_plugins.defenses.auto.rule import score
+from fedsafe_plugins.defenses.auto.signals import find_signals
+from fedsafe_plugins.defenses.fedrace import paper_rule
 from fedsafe_plugins.models.classifier.head import Head, ReadsHead
 from fedsafe_plugins.models.classifier.representations import (
     REPRESENTATIONS,
@@ -55,11 +57,13 @@ class FedRace(ReadsHead):
     @property
     def needs(self) -> Needs:
         if self.rule == "hardened":
-            return Needs(first_pass=self._survey)
+            return Needs(first_pass=self._read_layers)
         return Needs(clients=3, evidence=(REPRESENTATIONS,), equal_counts=True)
 
     @hookimpl
     def start_run(self, round: Round) -> None:
+        if self.rule == "hardened":
+            find_signals()  # A broken signal file must fail before the first round.
         head = self.judged_head(round.layout)
         logger.info("fedsafe: fedrace reads the last layer %s", head.description)
 
@@ -82,11 +86,11 @@ class FedRace(ReadsHead):
     def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
         head = self.judged_head(round.layout)
         if self.rule == "hardened":
-            return hardened.score(changes, changes.once(self._survey), head, memory)
+            return score(changes, changes.once(self._read_layers), head, memory)
         return _vote(changes, head, round.generator)
 
-    def _survey(self, changes: Changes) -> Survey:
-        return survey(changes, self.judged_head(changes.layout))
+    def _read_layers(self, changes: Changes) -> LayerChanges:
+        return LayerChanges(changes, self.judged_head(changes.layout))
 
 
 def _vote(changes: Changes, head: Head, generator: torch.Generator) -> Scores:

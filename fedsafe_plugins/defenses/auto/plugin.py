@@ -15,8 +15,9 @@ from fedsafe_hooks import (
     State,
     hookimpl,
 )
-from fedsafe_plugins.defenses.fedrace import hardened
-from fedsafe_plugins.defenses.fedrace.hardened.survey import Survey, survey
+from fedsafe_plugins.defenses.auto.measurements.layers import LayerChanges
+from fedsafe_plugins.defenses.auto.rule import score
+from fedsafe_plugins.defenses.auto.signals import find_signals
 from fedsafe_plugins.models.classifier.head import Head, ReadsHead
 from fedsafe_plugins.models.classifier.representations import evidence_problem
 
@@ -39,10 +40,11 @@ class Auto(ReadsHead):
 
     @property
     def needs(self) -> Needs:
-        return Needs(first_pass=self._survey)
+        return Needs(first_pass=self._read_layers)
 
     @hookimpl
     def start_run(self, round: Round, memory: Memory) -> None:
+        find_signals()  # A broken signal file must fail before the first round.
         head = self._find_head(round.layout)
         # Decided once: if clients keep the head, a later state ends in a hidden layer.
         if memory.run.setdefault("classifier", head is not None) and head:
@@ -74,11 +76,11 @@ class Auto(ReadsHead):
             )
         head = self._find_head(round.layout)
         if head and not memory.run["classifier"]:
-            return hardened.score(changes, survey(changes, None), None, memory)
-        return hardened.score(changes, changes.once(self._survey), head, memory)
+            return score(changes, LayerChanges(changes, None), None, memory)
+        return score(changes, changes.once(self._read_layers), head, memory)
 
-    def _survey(self, changes: Changes) -> Survey:
-        return survey(changes, self._find_head(changes.layout))
+    def _read_layers(self, changes: Changes) -> LayerChanges:
+        return LayerChanges(changes, self._find_head(changes.layout))
 
     def _find_head(self, layout: Layout) -> Head | None:
         if self.head is not None:

@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fedsafe_hooks import FLAG_BELOW, ConfigError, Memory, Score, Scores
+from fedsafe_plugins.defenses.auto import history
+from fedsafe_plugins.defenses.auto.signals import Signal
 
 # Suspicion is counted in standard deviations beyond USUAL, so one signal flags by itself at
 # USUAL + FLAG_AT, and a signal that persists at USUAL + (1 - CARRY) x FLAG_AT.
@@ -22,25 +23,7 @@ TAIL = 0.75
 LEAST_WEIGHT = 0.05
 # Accepted replies from earlier rounds fill a small round up to this many, and steady the spread.
 LEAST_PEERS = 7
-REMEMBERED = 48
 FEW_SAMPLES = 4
-
-
-@dataclass(frozen=True)
-class Signal:
-    """One measure of each client, as [n, parts]. High is odd, and NaN is not measured."""
-
-    values: Tensor
-    least_spread: float | Tensor
-    """Differences on this scale never matter, however alike the honest are. Or one a part."""
-    describe: Callable[[int, int], str]
-    """What was seen, given a client's row and the part."""
-    relative_spread: float = 0.0
-    """The same, as a share of the usual value."""
-    most_spread: float = math.inf
-    """Attackers can't stretch the scale beyond this."""
-    harmless: float = -math.inf
-    """A value up to this accuses nobody, however unusual it is."""
 
 
 def unsuspected(ids: Sequence[str], memory: Memory, copies: Tensor) -> Tensor:
@@ -57,7 +40,7 @@ def _majority(suspicion: Tensor, eligible: Tensor) -> Tensor:
 
 def judge(
     ids: Sequence[str],
-    signals: Sequence[Signal],
+    by_name: Mapping[str, Signal],
     copies: Tensor,
     sizes: list[float],
     memory: Memory,
@@ -66,18 +49,20 @@ def judge(
 
     `sizes` are the changes' lengths, as multiples of the usual one.
     """
+    for name, signal in by_name.items():
+        if signal.values.shape[:-1] != (len(ids),):
+            raise ConfigError(f"the signal {name!r} must return values of shape [clients, parts].")
+    signals = list(by_name.values())
+    widths = {name: signal.values.shape[1] for name, signal in by_name.items()}
     values = torch.cat([signal.values.double().cpu() for signal in signals], dim=1)
-    past = memory.run.get("past", values.new_empty(0, 2, values.shape[1]))
-    if past.shape[2] != values.shape[1]:
-        raise ConfigError("its history is of another model. Use a new guard for a new model.")
+    limits, (past, remembered) = _limits(signals), history.recall(memory, widths)
     last = [memory.clients[id_].get("suspicion", 0.0) for id_ in ids]
     carried = CARRY * torch.tensor(last, dtype=torch.float64)
     trusted = unsuspected(ids, memory, copies)
     # Each further pass measures from a standard that the plainest attackers no longer stretch.
     for _ in range(3):
-        residuals, z = _standardise(values, signals, trusted, past)
-        parts = z.split([signal.values.shape[1] for signal in signals], dim=1)
-        worst = [part.max(dim=1) for part in parts]
+        residuals, z = _standardise(values, limits, trusted, past, remembered)
+        worst = [part.max(dim=1) for part in z.split([*widths.values()], dim=1)]
         excess = (torch.stack([each.values for each in worst], dim=1) - USUAL).relu()
         suspicion = carried + excess.sum(dim=1)
         # Being far below the others accuses nobody, but must not drag the standard down either.
@@ -86,8 +71,7 @@ def judge(
         if torch.equal(standard, trusted):
             break
         trusted = standard
-    accepted = torch.stack([values, residuals], dim=1)[trusted]
-    memory.run["past"] = torch.cat([past, accepted])[-REMEMBERED:].clone()
+    history.extend(memory, widths, torch.stack([values, residuals], dim=1)[trusted])
     scores = {}
     for i, (id_, level) in enumerate(zip(ids, suspicion.tolist(), strict=True)):
         memory.clients[id_]["suspicion"] = min(level, float(carried[i]) + MOST_RECORDED)
@@ -102,19 +86,20 @@ def judge(
     return scores
 
 
+def _limits(signals: Sequence[Signal]) -> Tensor:
+    """[4, columns]: the least, relative and most spread, and the harmless value."""
+    rows = []
+    for signal in signals:
+        least = torch.as_tensor(signal.least_spread).expand(signal.values.shape[1]).tolist()
+        rows += [(x, signal.relative_spread, signal.most_spread, signal.harmless) for x in least]
+    return torch.tensor(rows).T
+
+
 def _standardise(
-    values: Tensor, signals: Sequence[Signal], trusted: Tensor, past: Tensor
+    values: Tensor, limits: Tensor, trusted: Tensor, past: Tensor, remembered: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each value less the honest median, and the same in honest standard deviations."""
-
-    def by_column(field: str) -> Tensor:
-        return torch.cat(
-            [torch.as_tensor(getattr(s, field)).expand(len(s.values.T)) for s in signals]
-        )
-
-    least, relative, most, harmless = map(
-        by_column, ("least_spread", "relative_spread", "most_spread", "harmless")
-    )
+    least, relative, most, harmless = limits
     missing = max(0, LEAST_PEERS - len(values))
     peers = torch.cat([values[trusted], past[max(0, len(past) - missing) :, 0]])
     centre = peers.nanmedian(dim=0).values
@@ -125,7 +110,7 @@ def _standardise(
     if len(past):
         spread = spread.fmax(_spread(earlier, TAIL))
     # A handful of replies can agree by chance.
-    least = least * (1 + (FEW_SAMPLES / (int(trusted.sum()) + len(past))) ** 2)
+    least = least * (1 + (FEW_SAMPLES / (trusted.sum() + remembered)) ** 2).to(least)
     spread = spread.clamp(least.maximum(relative * centre.abs()), most)
     z = (residuals / spread).minimum(USUAL + (values - harmless).relu() / spread)
     return residuals, z.nan_to_num(0.0)

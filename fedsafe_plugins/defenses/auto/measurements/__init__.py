@@ -1,0 +1,1 @@
+"""What several signals read, computed once per round."""
