@@ -20,7 +20,7 @@ def score(changes: Changes, layers: LayerChanges, head: Head | None, memory: Mem
     classes = ClassChanges(changes, head, trusted, memory) if head else None
     round, modules = Measurements(changes, layers, classes, trusted, memory), find_signals()
     signals = {name: signal for name in modules if (signal := modules[name].measure(round))}
-    scores = judge(changes.ids, signals, copies, layers.relative_sizes(trusted), memory)
+    scores = judge(round, signals, copies)
     passed = torch.tensor([(scores[id_].value or 0) < FLAG_AT for id_ in changes.ids])
     for module in modules.values():
         if hasattr(module, "remember"):

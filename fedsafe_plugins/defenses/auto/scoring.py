@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsafe_hooks import FLAG_BELOW, ConfigError, Memory, Score, Scores
 from fedsafe_plugins.defenses.auto import history
-from fedsafe_plugins.defenses.auto.signals import Signal
+from fedsafe_plugins.defenses.auto.signals import Measurements, Signal
 
 # Suspicion is counted in standard deviations beyond USUAL, so one signal flags by itself at
 # USUAL + FLAG_AT, and a signal that persists at USUAL + (1 - CARRY) x FLAG_AT.
@@ -38,17 +38,10 @@ def _majority(suspicion: Tensor, eligible: Tensor) -> Tensor:
     return eligible & ((suspicion < FLAG_AT) | (suspicion <= level))
 
 
-def judge(
-    ids: Sequence[str],
-    by_name: Mapping[str, Signal],
-    copies: Tensor,
-    sizes: list[float],
-    memory: Memory,
-) -> Scores:
-    """suspicion = CARRY x the client's last + the sum over signals of max(0, z - USUAL).
-
-    `sizes` are the changes' lengths, as multiples of the usual one.
-    """
+def judge(round: Measurements, by_name: Mapping[str, Signal], copies: Tensor) -> Scores:
+    """suspicion = CARRY x the client's last + the sum over signals of max(0, z - USUAL)."""
+    ids, trusted, memory = round.changes.ids, round.trusted, round.memory
+    sizes = round.layers.relative_sizes(trusted)
     for name, signal in by_name.items():
         if signal.values.shape[:-1] != (len(ids),):
             raise ConfigError(f"the signal {name!r} must return values of shape [clients, parts].")
@@ -58,7 +51,6 @@ def judge(
     limits, (past, remembered) = _limits(signals), history.recall(memory, widths)
     last = [memory.clients[id_].get("suspicion", 0.0) for id_ in ids]
     carried = CARRY * torch.tensor(last, dtype=torch.float64)
-    trusted = unsuspected(ids, memory, copies)
     # Each further pass measures from a standard that the plainest attackers no longer stretch.
     for _ in range(3):
         residuals, z = _standardise(values, limits, trusted, past, remembered)
