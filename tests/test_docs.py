@@ -42,7 +42,7 @@ def test_a_config_loads(code, tmp_path):
         LoraProbe.fit(states[0], states[1:], [0, 1]).save(tmp_path / "probe.safetensors")
     rows = (f'{{"instruction": "{i}", "response": "no"}}\n' for i in range(8))
     (tmp_path / "keep-out.jsonl").write_text("".join(rows))
-    content = yaml.safe_load(code)
+    content = yaml.safe_load(re.sub(r"my_app\.task:\w+", "torch.nn:Identity", code))
     path = tmp_path / "guard.yaml"
     path.write_text(yaml.dump(content.get("fedsafe_args", {}).get("fedsafe", content)))
     assert read_grids(path) if "tasks" in content else Guard.from_config(path).defenses

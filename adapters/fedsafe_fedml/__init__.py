@@ -12,10 +12,11 @@ from fedsafe_fedml.client import build_client, build_helper
 from fedsafe_fedml.server import build_server
 from fedsafe_fedml.setups import check_setup
 from fedsafe_fedml.single_process import build_simulator
-from fedsafe_plugins import TESTED, ConfigSource, FedSafeError, Guard, Installation, check_version
+from fedsafe_plugins import ConfigSource, FedSafeError, Guard, Installation, check_version
 
 __all__ = ["install", "launch"]
 
+TESTED = ("fedml", "0.9.6", "0.9.6")
 _SIMULATOR = "fedml.simulation.simulator:SimulatorSingleProcess"
 _SERVERS = (
     "fedml.cross_silo.server.fedml_server_manager:FedMLServerManager",
@@ -38,7 +39,7 @@ def install(config: ConfigSource | Guard = None) -> Installation:
     Without `config`, the `fedsafe` key of FedML's YAML is used. Only a server reads either, so
     one script serves the clients too. The result is a context manager, and has `uninstall()`.
     """
-    check_version("fedml", *TESTED["fedml"], refuse=True)
+    check_version(*TESTED, refuse=True)
     runner = resolve_name("fedml:FedMLRunner")
     installation = Installation("FedML")
     builders = {

@@ -1,11 +1,12 @@
 """A client: it records what the server's defenses ask for, and sends that with its update."""
 
+from base64 import b64decode
 from collections.abc import Callable
 from typing import Any
 
 from fedsafe_fedml import wire
-from fedsafe_fedml.setups import check_setup, consents, sends_evidence
-from fedsafe_plugins import Evidence, Installation, Training, Values, record_evidence
+from fedsafe_fedml.setups import consents, sends_evidence
+from fedsafe_plugins import Evidence, Installation, Training, Values, record_evidence, unpack
 
 
 class Recorder:
@@ -43,7 +44,6 @@ def build_client(
     *rest: Any,
 ) -> None:
     """Stands in for the constructor of a client's message loop."""
-    check_setup(args)
     installation.act_as_client()
     stock(manager, args, worker, *rest)
     cross_silo = args.training_type == "cross_silo"
@@ -54,7 +54,8 @@ def build_client(
         nonlocal first_round
         first_round = message.get(wire.FIRST_ROUND) or 0
         if wire.has_model(message):
-            recorder.instructions = wire.decode(message.get(wire.FIELD))
+            text = message.get(wire.FIELD)
+            recorder.instructions = unpack(b64decode(text)) if text else {}
         stock(kind, message)
         # An MPI client looks for the run's end only from its second round on.
         if not cross_silo and first_round == args.comm_round - 1 > 0:

@@ -2,23 +2,24 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from itertools import starmap
 from pkgutil import resolve_name
 from typing import Any
+from unittest import mock
 
 from fedsafe_fedml import wire
-from fedsafe_fedml.rounds import Rounds
-from fedsafe_fedml.setups import build_guard, check_setup, describe_host, runs_own_security
+from fedsafe_fedml.session import snapshot, start_session
+from fedsafe_fedml.setups import build_guard, describe_host, runs_own_security
 from fedsafe_plugins import (
-    MAX_EVIDENCE_BYTES,
-    ClientUpdate,
+    ConfigError,
     ConfigSource,
-    FedSafeError,
     Guard,
+    Handover,
     Installation,
-    NoUpdate,
-    Outcome,
+    Mean,
+    Reply,
     State,
+    Survivors,
+    cast_like,
 )
 
 
@@ -32,7 +33,6 @@ def build_server(
     *rest: Any,
 ) -> None:
     """Stands in for the constructor of a server's message loop."""
-    check_setup(args)
     # Whatever can be refused comes before FedML opens its connections.
     server = _Server(installation, build_guard(args, config), args, inbox)
     stock(manager, args, inbox, *rest)
@@ -50,15 +50,13 @@ class _Server:
     """
 
     def __init__(self, installation: Installation, guard: Guard, args: Any, inbox: Any) -> None:
-        self._guard = guard
-        self._args = args
-        self._inbox = inbox
+        self._args, self._inbox = args, inbox
         self._cross_silo = args.training_type == "cross_silo"
-        self._host = describe_host(args, inbox.aggregator, model=inbox.aggregator.model)
-        self._rounds = Rounds(installation, guard, self._host, inbox.aggregator, inbox)
+        host = describe_host(args, inbox.aggregator, model=inbox.aggregator.model)
+        self._session, start = start_session(installation, guard, host, inbox.aggregator, inbox)
         # Only a round's end stops the clients, so a run that is complete repeats its last, idly.
-        self.first_round: int = min(self._rounds.resumed_after, args.comm_round - 1)
-        self._instructions = wire.encode(self._rounds.instructions)
+        self.first_round: int = min(self._session.resumed_after, args.comm_round - 1)
+        self._instructions = wire.encode(self._session.broadcast(start))
         self._senders: Sequence[int] = (
             json.loads(args.client_id_list) if self._cross_silo else range(1, args.worker_num)
         )
@@ -77,75 +75,73 @@ class _Server:
             message.add(wire.FIELD, self._instructions)
             if self._is_first_exchange:
                 # FedML took it from `get_model_params()`, which may miss a start that we set.
-                message.add(wire.MODEL, self._rounds.sent)
-            if self._is_first_exchange and self.first_round:
+                message.add(wire.MODEL, self._session.sent)
                 message.add(wire.FIRST_ROUND, self.first_round)
         stock(message)
 
     def receive(self, stock: Callable[..., None], kind: object, message: Any) -> None:
         if wire.has_model(message):
-            self._evidence[message.get_sender_id()] = message.get(wire.FIELD)
-            if self._guard.enforcing:
-                # FedML stores a plain dict unread. In anything else, one bad value would crash it.
-                state = message.get(wire.MODEL)
-                message.add(wire.MODEL, dict(state) if isinstance(state, Mapping) else {})
+            self._evidence[message.get_sender_id()] = wire.decode(message.get(wire.FIELD))
+            # FedML stores a plain dict unread. In anything else, one bad value would crash it.
+            state = dict(sent) if isinstance(sent := message.get(wire.MODEL), Mapping) else {}
+            self._session.work_around(lambda: message.add(wire.MODEL, state))
         stock(kind, message)
 
     def finish(self, stock: Callable[[], None]) -> None:
         stock()
-        self._guard.finish()
+        self._session.finish()
 
     def aggregate(self, stock: Callable[[], Any]) -> Any:
-        self._is_first_exchange = False
-        if self._args.round_idx < self._rounds.resumed_after:
-            return self._unchanged()
-        if runs_own_security(self._args):
+        session, inbox = self._session, self._inbox
+        more: list[Any] = [[], []]  # Across silos FedML also returns the pairs and their positions.
+        self._is_first_exchange, state = False, None
+
+        def step(handover: Handover) -> State:
+            nonlocal more
+            match handover:
+                case Mean(mean):
+                    result = self._aggregate_only(stock, [(1, mean)])
+                case Survivors(survivors):
+                    result = self._aggregate_only(stock, [(x.count, x.state) for x in survivors])
+                case _:
+                    result = stock()
+            # What goes out, and not `get_model_params()`, which may read an older checkpoint.
+            stepped, *more = result if self._cross_silo else (result,)
+            if stepped.keys() != session.sent.keys():
+                raise ConfigError(
+                    "The aggregator returned other keys than the model's. "
+                    "To be guarded, it must return one whole model for all clients."
+                )
+            return snapshot(stepped)
+
+        if not session.is_done(self._args.round_idx + 1):
             self._attack()
-        outcome = self._rounds.judge(starmap(self._reply, enumerate(self._senders)))
-        result = self._enforce(stock, outcome) if self._guard.enforcing else stock()
-        self._evidence, self._instructions = {}, None
-        # What goes out, and not `get_model_params()`, which may read an older checkpoint.
-        self._rounds.commit(state := result[0] if self._cross_silo else result)
+            replies = [
+                Reply(
+                    self._ids[sender], inbox.model_dict[slot], inbox.sample_num_dict[slot], evidence
+                )
+                for slot, sender in enumerate(self._senders)
+                for evidence in [self._evidence.pop(sender, None)]
+            ]
+            state = session.aggregate(replies, step).state
+        state, self._instructions = state or session.sent, None
         if self._args.round_idx + 1 < self._args.comm_round:
-            self._rounds.begin(state)
-            self._instructions = wire.encode(self._rounds.instructions)
-        return result
+            self._instructions = wire.encode(session.broadcast(state))
+        return (state, *more) if self._cross_silo else state
 
-    def _reply(self, slot: int, sender: int) -> ClientUpdate | NoUpdate:
-        try:
-            evidence = wire.decode(self._evidence.get(sender), MAX_EVIDENCE_BYTES)
-        except FedSafeError as error:
-            return NoUpdate(self._ids[sender], "rejected", f"its evidence is unreadable: {error}")
-        state, count = self._inbox.model_dict[slot], self._inbox.sample_num_dict[slot]
-        return ClientUpdate(self._ids[sender], state, count, evidence)
-
-    def _enforce(self, stock: Callable[[], Any], outcome: Outcome) -> Any:
-        if outcome.skipped:
-            return self._unchanged()
-        slots = {self._ids[sender]: slot for slot, sender in enumerate(self._senders)}
-        if self._host.own_rule:
-            survivors = sorted(outcome.survivors, key=lambda update: slots[update.client_id])
-            pairs = [(update.num_examples, update.state) for update in survivors]
-        else:
-            pairs = [(1, outcome.state)]
-        self._store([(count, self._rounds.conform(state)) for count, state in pairs])
+    def _aggregate_only(self, stock: Callable[[], Any], pairs: list[tuple[float, State]]) -> Any:
+        self._store([(count, cast_like(state, self._session.sent)) for count, state in pairs])
         size = "client_num" if self._cross_silo else "worker_num"
-        setattr(self._inbox, size, len(pairs))
-        try:
+        with mock.patch.object(self._inbox, size, len(pairs)):
             return stock()
-        finally:
-            setattr(self._inbox, size, len(slots))
-
-    def _unchanged(self) -> Any:
-        return (self._rounds.sent, [], []) if self._cross_silo else self._rounds.sent
 
     def _attack(self) -> None:
         attacker, inbox = self._attacker.get_instance(), self._inbox
-        if self._attacker.is_model_attack(attacker):
+        if runs_own_security(self._args) and self._attacker.is_model_attack(attacker):
             pairs = [
                 (inbox.sample_num_dict[i], inbox.model_dict[i]) for i in sorted(inbox.model_dict)
             ]
-            self._store(attacker.attack_model(pairs, self._rounds.sent))
+            self._store(attacker.attack_model(pairs, self._session.sent))
 
     def _store(self, pairs: list[tuple[float, State]]) -> None:
         for slot, (count, state) in enumerate(pairs):

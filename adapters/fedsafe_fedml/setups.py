@@ -72,9 +72,6 @@ def describe_host(args: Any, aggregator: Any, **offers: Any) -> Host:
     own_rules = []
     if args.training_type == "cross_silo":
         own_rules += [hook for hook in overridden if not hook.endswith("on_after_aggregation")]
-        # Both work on single replies: the one clips each, the other reads their counts.
-        if _dp(args) == "nbafl" or (_dp(args) == "cdp" and getattr(args, "max_grad_norm", None)):
-            own_rules.append("enable_dp")
     elif overridden:
         raise ConfigError(
             f"FedML's simulations never call {' or '.join(overridden)}. "
@@ -86,8 +83,6 @@ def describe_host(args: Any, aggregator: Any, **offers: Any) -> Host:
         for key in ("enable_defense", "enable_attack"):
             if getattr(args, key, False):
                 logger.warning("fedsafe: FedML ignores %s in this simulation.", key)
-    if _dp(args) == "cdp":
-        logger.warning("fedsafe: FedML's privacy accounting doesn't cover the guard's weights.")
     name = f"FedML's {args.training_type} run"
     if own_rules:
         name += f" with {' and '.join(own_rules)}"
@@ -99,7 +94,8 @@ def describe_host(args: Any, aggregator: Any, **offers: Any) -> Host:
         own_rule=bool(own_rules),
         carries_evidence=sends_evidence(args),
         clients_per_round=args.client_num_per_round,
-        commits=True,
+        repeatable_step=not (own_rules or overridden or _dp(args)),
+        central_dp=args.training_type == "cross_silo" and _dp(args) in ("cdp", "nbafl"),
         deployed=args.training_type != "simulation",
         **offers,
     )
@@ -127,7 +123,7 @@ def _dp(args: Any) -> str | None:
 
 
 def _overridden_hooks(aggregator: Any) -> list[str]:
-    base = resolve_name("fedml.core:ServerAggregator")
+    base = aggregator and resolve_name("fedml.core:ServerAggregator")
     return [
         f"{type(aggregator).__name__}.{hook}"
         for hook in ("on_before_aggregation", "aggregate", "on_after_aggregation")

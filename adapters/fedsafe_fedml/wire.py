@@ -4,9 +4,10 @@ The user's code never sees that field, and a peer without this package ignores i
 """
 
 from base64 import b64decode, b64encode
+from contextlib import suppress
 from typing import Any
 
-from fedsafe_plugins import FedSafeError, Values, pack, unpack
+from fedsafe_plugins import MAX_EVIDENCE_BYTES, Values, pack
 
 FIELD = "fedsafe"
 FIRST_ROUND = "fedsafe_first_round"
@@ -33,13 +34,8 @@ def encode(values: Values) -> str | None:
     return _Unlogged(b64encode(pack(values)).decode()) if values else None
 
 
-def decode(text: Any, max_bytes: float = float("inf")) -> dict[str, Any]:
-    """Read what `encode` wrote. Anything else is a FedSafeError."""
-    if text is None:
-        return {}
-    try:
-        if len(text) * 3 // 4 > max_bytes:
-            raise FedSafeError(f"the data is over the limit of {max_bytes:,} bytes")
-        return unpack(b64decode(text))
-    except (TypeError, ValueError) as error:
-        raise FedSafeError("the data is not base64 text") from error
+def decode(text: Any) -> object:
+    """The packed bytes that `encode` wrote. Anything else comes back as it is, to be refused."""
+    with suppress(TypeError, ValueError):
+        return b64decode(text) if len(text) <= 2 * MAX_EVIDENCE_BYTES else text
+    return text

@@ -1,23 +1,24 @@
 """The client's side: recording evidence, attaching it, and answering the server's questions."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
 from torch import Tensor
 
-from fedsafe_flower._metrics import logger
-from fedsafe_flower._records import arrays_of
-from fedsafe_flower._seams import has_mod
-from fedsafe_flower._wire import EVIDENCE, INSTRUCTIONS, QUESTION, decode
+from fedsafe_flower._records import state_of
+from fedsafe_flower._seams import under_local_dp
+from fedsafe_flower._wire import EVIDENCE, INSTRUCTIONS, QUESTION
 from fedsafe_plugins import (
     MAX_EVIDENCE_BYTES,
     ConfigError,
     Evidence,
     Training,
     answer_question,
+    holding,
     pack,
     record_evidence,
     unpack,
@@ -105,8 +106,10 @@ def answer(
 
 
 def _withheld(despite_local_dp: bool) -> bool:
-    if not despite_local_dp and has_mod("LocalDpMod"):
-        logger.warning("fedsafe: evidence withheld under LocalDpMod; see despite_local_dp")
+    if not despite_local_dp and under_local_dp():
+        logging.getLogger("fedsafe").warning(
+            "fedsafe: evidence withheld under LocalDpMod; see despite_local_dp"
+        )
         return True
     return withheld_under_opacus(despite_local_dp)
 
@@ -118,34 +121,13 @@ def _read(msg: Message | Mapping[str, Any], key: str) -> dict[str, Any]:
 
 @contextmanager
 def _as_received(model: torch.nn.Module, msg: Message) -> Iterator[None]:
-    own = model.state_dict()
-    received = _in_own_names(
-        decode(next(map(arrays_of, msg.content.array_records.values()), {})), own
-    )
-    trained = {key: own[key].clone() for key in received}
-    model.load_state_dict(received, strict=False)
-    try:
+    received = next(map(state_of, msg.content.array_records.values()), {})
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(holding(model, received))
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error} Load the message's arrays yourself, and wrap the training in "
+                "fedsafe_flower.recording(msg, model, batches)."
+            ) from None
         yield
-    finally:
-        model.load_state_dict(trained, strict=False)
-
-
-def _in_own_names(received: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """An app may send its model's arrays by name, those of one submodule, or all by position."""
-    first = next(iter(received), "")
-    prefixes = [key.removesuffix(first) for key in own if key.endswith(f".{first}")]
-    namings = [
-        [prefix + key for key in received] for prefix in ([""] if first in own else prefixes)
-    ]
-    if first.isdigit() and len(received) == len(own):
-        namings.append(list(own))
-    shapes = [tensor.shape for tensor in received.values()]
-    fitting = [
-        keys for keys in namings if [key in own and own[key].shape for key in keys] == shapes
-    ]
-    if len(fitting) != 1:
-        raise ConfigError(
-            "The message's arrays are gone, or can't be matched to model.state_dict(). Load them "
-            "yourself, and wrap the training in fedsafe_flower.recording(msg, model, batches)."
-        )
-    return dict(zip(fitting[0], received.values(), strict=True))

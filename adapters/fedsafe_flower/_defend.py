@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from flwr.server import Server
 
-from fedsafe_flower._legacy_api import LegacyAdapter
-from fedsafe_flower._message_api import MessageAdapter
+from fedsafe_flower._in_place import InPlace
+from fedsafe_flower._older_api import OlderApi
 from fedsafe_plugins import ConfigError, ConfigSource, Guard
 
 StrategyT = TypeVar("StrategyT")
@@ -23,14 +23,14 @@ def defend(
     """
     target: Any = strategy.strategy if isinstance(strategy, Server) else strategy
     if isinstance(target, type) or not any(
-        hasattr(target, adapter.AGGREGATE) for adapter in (MessageAdapter, LegacyAdapter)
+        hasattr(target, adapter.AGGREGATE) for adapter in (InPlace, OlderApi)
     ):
         raise ConfigError(f"defend() takes a Flower strategy such as FedAvg(), not {target!r}.")
     guard = Guard.from_config(config)
-    if hasattr(target, LegacyAdapter.AGGREGATE):
-        LegacyAdapter(target, guard, None if names is None else list(names))
+    if hasattr(target, OlderApi.AGGREGATE):
+        OlderApi(target, guard, list(names or ()))
     elif names is None:
-        MessageAdapter(target, guard)
+        InPlace(target, guard)
     else:
         raise ConfigError("The Message API's arrays have names already. Leave out 'names'.")
     return strategy

@@ -2,7 +2,6 @@
 
 import io
 import math
-import reprlib
 import warnings
 from collections.abc import Mapping
 from functools import lru_cache
@@ -12,8 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsafe_plugins import MAX_EVIDENCE_BYTES, FedSafeError, unpack
-
 INSTRUCTIONS = "fedsafe.instructions"
 EVIDENCE = "fedsafe.evidence"
 QUESTION = "fedsafe.question"
@@ -21,39 +18,30 @@ QUERY_ACTION = "fedsafe"
 
 MAX_HEADER_BYTES = 1024
 
-Arrays = Mapping[str, bytes]
 
+def decode(arrays: Mapping[str, bytes], originals: Mapping[str, Any]) -> dict[str, Any]:
+    """View `.npy` bytes as read-only tensors. Where they hold none, the original takes its place.
 
-def decode(arrays: Arrays) -> dict[str, Tensor]:
-    """View `.npy` bytes as read-only tensors. Nothing is allocated on a header's word."""
-    tensors = {}
+    Nothing is allocated on a header's word.
+    """
+    state = {}
     with warnings.catch_warnings():
         # torch warns of read-only memory, and NumPy of odd headers.
         warnings.simplefilter("ignore")
         for key, data in arrays.items():
             try:
-                tensors[key] = _view(data)
+                state[key] = _view(data)
             except Exception:  # NumPy's header parser raises many kinds.
-                raise FedSafeError(f"{reprlib.repr(key)} is not a readable numeric array") from None
-    return tensors
+                state[key] = originals[key]
+    return state
 
 
 def encode(tensor: Tensor) -> bytes:
-    """The `.npy` bytes of a tensor."""
+    """The `.npy` bytes of a tensor. One that `decode` made still has them."""
+    if "npy" in vars(tensor):
+        return vars(tensor)["npy"]
     array = tensor.contiguous().numpy(force=True)
     return b"".join((_write_header(array.shape, array.dtype.str), array.data))
-
-
-def unpack_evidence(data: object) -> dict[str, Any]:
-    """Decode what a client attached, if anything."""
-    if data is None:
-        return {}
-    if not isinstance(data, bytes) or len(data) > MAX_EVIDENCE_BYTES:
-        raise FedSafeError(f"its evidence is not packed into {MAX_EVIDENCE_BYTES:,} bytes or fewer")
-    try:
-        return unpack(data)
-    except FedSafeError as error:
-        raise FedSafeError(f"its evidence is unreadable: {error}") from None
 
 
 def _view(data: bytes) -> Tensor:
@@ -65,8 +53,10 @@ def _view(data: bytes) -> Tensor:
         raise ValueError("the header and the data differ in size")
     array: Any = np.ndarray(shape, dtype, data, start, None, order)
     if start % 8 or not dtype.isnative:
-        array = array.astype(dtype.newbyteorder("="))
-    return torch.from_numpy(array)
+        return torch.from_numpy(array.astype(dtype.newbyteorder("=")))
+    tensor = torch.from_numpy(array)
+    vars(tensor)["npy"] = data
+    return tensor
 
 
 # Parsing a header costs more than viewing its array, and a model has only a few distinct ones.

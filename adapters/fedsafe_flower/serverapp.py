@@ -19,10 +19,10 @@ import flwr.serverapp.strategy
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedsafe_flower._adapter import Adapter
 from fedsafe_flower._bundle import CONFIG_KEY, check_bundle, guard_table
 from fedsafe_flower._defend import defend
-from fedsafe_flower._seams import callers
+from fedsafe_flower._seams import callers, is_simulation
+from fedsafe_flower.strategy import GuardedStrategy
 from fedsafe_plugins import ConfigError, ConfigSource, Guard, Installation, setting_name
 
 WRAPPER = f"{__name__}:app"
@@ -45,14 +45,14 @@ def main(grid: Grid, context: Context) -> None:
     original = _load(reference)
     guard = Guard.from_config(config_source(context.run_config, _folder(reference)))
     # Already here, as the app may message its nodes before it uses a strategy.
-    check_bundle(guard.config)
+    check_bundle(guard.config, grid, is_simulation(grid), context)
 
     def defend_on_first_use(strategy: Any, name: str) -> Any:
         # A strategy that runs inside a defended one, as under a privacy wrapper, is covered.
         if (
             name in FIRST_USES
             and vars(strategy).get("fedsafe_guard") is not guard
-            and not any(isinstance(variables["self"], Adapter) for variables in callers())
+            and not any(isinstance(variables["self"], GuardedStrategy) for variables in callers())
         ):
             defend(strategy, guard)
         return object.__getattribute__(strategy, name)

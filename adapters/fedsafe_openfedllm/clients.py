@@ -1,21 +1,19 @@
 """The clients' side. They take turns in the script's process, so evidence waits in a list."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from fedsafe_plugins import Evidence, FedSafeError, Guard, Training, Values, record_evidence
+from fedsafe_plugins import Evidence, FedSafeError, Training, Values, record_evidence
 
 
 class Clients:
     """Attaches the defenses' recorders to each trainer, and knows whose evidence is whose."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self) -> None:
         self.shards: Sequence[object] = ()
-        self._guard = guard
-        self._instructions: Values | None = None
         self._owner: int | None = None
         self._recorded: list[tuple[int | None, Evidence]] = []
 
@@ -23,32 +21,22 @@ class Clients:
         """A trainer isn't told its client's id, but that client's shard is drawn from before."""
         self._owner = next((i for i, shard in enumerate(self.shards) if shard is dataset), None)
 
-    def make_trainer(self, factory: Callable[..., Any], call: SimpleNamespace) -> Any:
-        """Build a client's trainer, whose `train` records what the defenses ask for."""
-        # First, because a new trainer reseeds torch: what a defense draws can't reach training.
-        if self._instructions is None:
-            self._instructions = self._guard.instructions(dict(call.global_dict))
-        trainer = factory(**vars(call))
-        if self._guard.enforcing:
-            # The trainer would save this client's unjudged adapter as checkpoint-<max_steps>,
-            # among the global checkpoints or over one.
-            trainer.args.save_strategy = type(trainer.args.save_strategy)("no")
-        train, instructions, owner = trainer.train, self._instructions, self._owner
+    def record(self, trainer: Any, model: Any, instructions: Values) -> None:
+        """Make a trainer's `train` record what the defenses ask for."""
+        train, owner = trainer.train, self._owner
 
         def train_and_record(*args: Any, **kwargs: Any) -> Any:
-            with record_evidence(instructions, Training(call.model, trainer=trainer)) as evidence:
+            with record_evidence(instructions, Training(model, trainer=trainer)) as evidence:
                 result = train(*args, **kwargs)
             self._recorded.append((owner, evidence))
             return result
 
         if instructions:
             trainer.train = train_and_record
-        return trainer
 
     def collect_evidence(self, clients: Sequence[int]) -> dict[int, Evidence]:
         """End the round, and return its evidence by client id."""
         recorded, self._recorded = self._recorded, []
-        self._instructions = None
         if not recorded:
             return {}
         owners, evidence = zip(*recorded, strict=True)

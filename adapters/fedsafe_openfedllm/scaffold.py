@@ -5,27 +5,13 @@ sum of these over the number of clients. A poisoned x_i that was clipped or outv
 back through c, so both move by the defended update instead, and c stays the mean of all c_i.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from fedsafe_plugins import Outcome, State
-
-
-def is_usable(delta: object, global_state: State) -> bool:
-    """Whether a client's change of variate is finite, and shaped like the model."""
-    return (
-        isinstance(delta, Mapping)
-        and delta.keys() == global_state.keys()
-        and all(
-            isinstance(tensor, Tensor) and tensor.shape == global_state[key].shape
-            for key, tensor in delta.items()
-        )
-        and bool(torch.stack([tensor.sum() for tensor in delta.values()]).isfinite().all())
-    )
 
 
 class ControlVariates:
@@ -41,6 +27,12 @@ class ControlVariates:
     def hold(self, local: list[State]) -> None:
         """Take the list in which the script stores each new c_i before the round is judged."""
         self.local, self._settled = local, tuple(local)
+
+    def end_round(self, applied: bool) -> None:
+        """Keep the c_i of a round that was applied, and take back those of one that wasn't."""
+        if not applied:
+            self.local[:] = self._settled
+        self.hold(self.local)
 
     def settle(self, call: SimpleNamespace, outcome: Outcome) -> State:
         """Take back what the verdicts deny each client, and return the sum of what is left."""
@@ -64,5 +56,4 @@ class ControlVariates:
                 self.local[id_] = before
             elif trust[id_] < 1 or defended[id_] is not call.local_dict_list[id_]:
                 self.local[id_] = {key: move(key, [id_]).add_(before[key]) for key in shared}
-        self.hold(self.local)
         return {key: move(key, trust) for key in shared}

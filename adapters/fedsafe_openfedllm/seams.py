@@ -1,26 +1,32 @@
 """Where the guard attaches: seven functions of OpenFedLLM's `federated_learning` package."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from copy import copy
 from types import SimpleNamespace
 from typing import Any
 
+from torch.nn import Module
+
 from fedsafe_openfedllm.clients import Clients, prompt_template
-from fedsafe_openfedllm.resume import Resumption
-from fedsafe_openfedllm.server import Server, check_algorithm
+from fedsafe_openfedllm.server import ALGORITHMS, Server
 from fedsafe_plugins import (
-    TESTED,
     ConfigError,
     ConfigSource,
     Guard,
     Host,
     Installation,
+    Session,
+    Values,
     check_version,
 )
 
 TOOLKIT = "OpenFedLLM"
+TESTED = ("trl", "0.8.6", "0.8.6")  # OpenFedLLM has no releases, but depends on trl.
+# What decides which client has which data, and what the server's own state means.
+FIXED = ("fed_alg", "num_clients", "split_strategy", "dataset_name", "dataset_sample", "seed")
 
 Call = SimpleNamespace
 """A call's arguments by name, whether the script passed them by position or by keyword."""
@@ -38,9 +44,9 @@ def install(config: ConfigSource | Guard = None) -> Installation:
         raise ConfigError(
             f"Can't import {TOOLKIT}: {error}. Run from its checkout, in its environment."
         ) from error
-    check_version("trl", *TESTED["trl"])
-    installation = Installation(TOOLKIT)
-    run = _Run(guard, installation)
+    check_version(*TESTED)
+    run = _Run(guard)
+    installation = run.installation
     for name, handler in {
         "split_dataset": run.split_dataset,
         "get_clients_this_round": run.sample_clients,
@@ -71,26 +77,35 @@ def _by_name(handler: Callable[[Callable[..., Any], Call], Any]) -> Callable[...
 class _Run:
     """One script's calls, handed on to its server and client sides."""
 
-    def __init__(self, guard: Guard, installation: Installation) -> None:
-        self._guard = guard
-        self._installation = installation
-        self._server = Server(guard)
-        self._clients = Clients(guard)
-        self._resumption = Resumption(guard, self._server)
-        self._attached = False
-        installation.before_finish = self._resumption.flush
+    def __init__(self, guard: Guard) -> None:
+        self._server, self._clients = Server(guard), Clients()
+        self._setup: dict[str, Any] = {}
+        # It commits: a round is saved only once the script has written its own checkpoint of it.
+        # Its model is seen only with the first trainer, and until then an empty one stands for it.
+        host = Host(TOOLKIT, commits=True, repeatable_step=True, model=Module())
+        self._session = Session(guard, host, self._server.toolkit, self._setup)
+        self.installation = Installation(TOOLKIT)
+        self._instructions: Values | None = None
+        self._started = False
+        self._save_every = 0
 
     def split_dataset(self, original: Callable[..., Any], call: Call) -> Any:
-        # The earliest seam: a wrong algorithm is refused before the model loads.
-        check_algorithm(call.fed_args.fed_alg, self._guard)
-        self._resumption.open(call.fed_args, call.script_args)
-        if self._resumption.done:
-            self._installation.act_as_server(self._guard)
+        # The earliest seam: a wrong algorithm or output_dir is refused before the model loads.
+        settings = {**vars(call.script_args), **vars(call.fed_args)}
+        self._setup.update({key: settings.get(key) for key in FIXED})
+        self._describe(call.fed_args)
+        self._session.start(None)
+        self._save_every = call.fed_args.save_model_freq
         self._clients.shards = original(**vars(call))
         return self._clients.shards
 
     def sample_clients(self, original: Callable[..., Any], call: Call) -> Any:
-        return [] if self._resumption.is_done(call.fed_args, call.round) else original(**vars(call))
+        self._session.commit()
+        # The script always counts from 0. A done round gets no clients, and has its checkpoint.
+        done = self._session.is_done(call.round + 1)
+        if self._session.resumed_after:
+            call.fed_args.save_model_freq = sys.maxsize if done else self._save_every
+        return [] if done else original(**vars(call))
 
     def draw_examples(self, original: Callable[..., Any], call: Call) -> Any:
         self._clients.note_shard(call.dataset)
@@ -102,42 +117,56 @@ class _Run:
         return shared, local, deltas
 
     def make_trainer(self, original: Callable[..., Any], call: Call) -> Any:
-        # The first call is the first sight of the model, and comes before any training.
-        if not self._attached:
-            self._attach(call.fed_args, model=call.model, prompt_template=prompt_template(call))
-            self._install_start(call.model, call.global_dict)
+        if self._instructions is None:
+            self._describe(call.fed_args, model=call.model, prompt_template=prompt_template(call))
+            if self._start(call.global_dict):
+                from peft import set_peft_model_state_dict
+
+                set_peft_model_state_dict(call.model, call.global_dict)
+            # Before the trainer, which reseeds torch: what a defense draws can't reach training.
+            self._instructions = self._session.broadcast(call.global_dict)
         if call.fed_args.fed_alg == "fedadagrad":
             # The factories misspell it and raise. Its local training is FedAvg's.
             call.fed_args = copy(call.fed_args)
             call.fed_args.fed_alg = "fedavg"
-        trainer = self._clients.make_trainer(original, call)
+        trainer = original(**vars(call))
+        # The trainer would save this client's unjudged adapter among the global checkpoints.
+        never = type(trainer.args.save_strategy)("no")
+        self._session.work_around(lambda: setattr(trainer.args, "save_strategy", never))
+        self._clients.record(trainer, call.model, self._instructions)
         self._server.variates.span = trainer.args.max_steps * trainer.args.learning_rate
         return trainer
 
     def aggregate(self, original: Callable[..., Any], call: Call) -> Any:
-        if call.round_idx < self._resumption.done:
-            return self._resumption.restore(call)
-        if not self._attached:  # the script builds trainers of its own
-            self._attach(call.fed_args, carries_evidence=False)
+        if self._session.is_done(call.round_idx + 1):
+            shared = self._server.hold(call)
+            self._start(call.global_dict)
+            self._server.variates.end_round(applied=True)
+            return call.global_dict, shared
+        if self._instructions is None:  # The script builds trainers of its own.
+            self._describe(call.fed_args, model=None, carries_evidence=False)
+            self._session.broadcast(call.global_dict)
+        self._instructions = None
         evidence = self._clients.collect_evidence(call.clients_this_round)
-        result = self._server.aggregate(original, call, evidence)
-        self._resumption.note_step(call, result)
-        return result
+        return self._server.aggregate(self._session, original, call, evidence)
 
-    def _attach(self, fed_args: Any, **offers: Any) -> None:
-        check_algorithm(fed_args.fed_alg, self._guard)
-        sampled = 1 if fed_args.fed_alg.startswith("local") else fed_args.sample_clients
-        replies = min(sampled, fed_args.num_clients)
-        self._guard.attach(Host(TOOLKIT, clients_per_round=replies, commits=True, **offers))
-        self._attached = True
-        self._installation.act_as_server(self._guard)
+    def _describe(self, fed_args: Any, **facts: Any) -> None:
+        name, problems = fed_args.fed_alg, []
+        # OpenFedLLM would misread any other name, or its rule may be more than a mean.
+        if not (name in ALGORITHMS or re.fullmatch(r"local\d", name)):
+            known = f"{', '.join(ALGORITHMS)}, or local0 to local9"
+            problems.append(f"--fed_alg {name} can't be guarded. Use {known}.")
+        sampled = min(
+            1 if name.startswith("local") else fed_args.sample_clients, fed_args.num_clients
+        )
+        self._session.describe(clients_per_round=sampled, problems=tuple(problems), **facts)
+        self.installation.act_as_server(self._session)
 
-    def _install_start(self, model: Any, global_dict: dict[str, Any]) -> None:
-        start = self._guard.initial_state(global_dict)
-        if start is not global_dict:
-            from peft import set_peft_model_state_dict
-
-            global_dict.update(
-                {key: start[key].to(old, copy=True) for key, old in global_dict.items()}
-            )
-            set_peft_model_state_dict(model, global_dict)
+    def _start(self, global_dict: dict[str, Any]) -> bool:
+        """Once, give the script the model to start from. True if that differs from its own."""
+        start, self._started = (
+            global_dict if self._started else self._session.start(global_dict),
+            True,
+        )
+        global_dict.update(start or {})
+        return start is not global_dict

@@ -1,18 +1,22 @@
-"""The server's side: judging a round, and handing the result to OpenFedLLM's own server step."""
+"""The server's side: handing a round's result to OpenFedLLM's own server step."""
 
-import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from fedsafe_openfedllm.scaffold import ControlVariates, is_usable
+from fedsafe_openfedllm.scaffold import ControlVariates
 from fedsafe_plugins import (
-    ClientUpdate,
-    ConfigError,
     Evidence,
     Guard,
-    NoUpdate,
-    report_guarded_round,
+    Handover,
+    Mean,
+    Reply,
+    Session,
+    State,
+    Toolkit,
+    Values,
+    cast_like,
+    copy_values,
 )
 
 # These three ignore example counts, and step the global tensors in place.
@@ -20,61 +24,80 @@ ADAPTIVE = ("fedadagrad", "fedyogi", "fedadam")
 ALGORITHMS = ("fedavg", "fedprox", "fedavgm", "scaffold", *ADAPTIVE)
 
 
-def check_algorithm(name: str, guard: Guard) -> None:
-    """Refuse a name that OpenFedLLM would misread, or whose rule may be more than a mean."""
-    if guard.enforcing and not (name in ALGORITHMS or re.fullmatch(r"local\d", name)):
-        raise ConfigError(
-            f"--fed_alg {name} can't be guarded. Use {', '.join(ALGORITHMS)}, or local0 to local9."
-        )
-
-
-def shared_variate(call: SimpleNamespace) -> Any:
-    """SCAFFOLD's c, which every round must hand back; None under other algorithms."""
-    return call.auxiliary_info[0] if call.auxiliary_info else None
-
-
 class Server:
-    """Stands in front of `global_aggregate`."""
+    """Stands in front of `global_aggregate`, whose arguments hold all of the server's state."""
 
     def __init__(self, guard: Guard) -> None:
-        self.variates = ControlVariates(has_rule=bool(guard.having("aggregate")))
-        self._guard = guard
-        self.skipped = 0
+        self.variates = ControlVariates(has_rule=bool(guard.plugins_with("aggregate")))
+        self.toolkit = Toolkit(get_optimizer=self._get_state, set_optimizer=self._set_state)
+        self._held: list[Any] = []
+        self._skipped = 0
+
+    def hold(self, call: SimpleNamespace) -> Any:
+        """Take the optimiser's state from a call. Returns SCAFFOLD's c, or else None."""
+        shared = call.auxiliary_info[0] if call.auxiliary_info else None
+        self._held = [each for each in (call.proxy_dict, call.opt_proxy_dict, shared) if each]
+        return shared
 
     def aggregate(
-        self, original: Callable[..., Any], call: SimpleNamespace, evidence: Mapping[int, Evidence]
+        self,
+        session: Session,
+        original: Callable[..., Any],
+        call: SimpleNamespace,
+        evidence: Mapping[int, Evidence],
     ) -> Any:
         """Return `(global_dict, global_auxiliary)`, as `original` does."""
-        algorithm, broadcast = call.fed_args.fed_alg, dict(call.global_dict)
-        replies = [_reply(call, id_, evidence.get(id_, {})) for id_ in call.clients_this_round]
-        outcome = self._guard.run_round(broadcast, replies)
-        report_guarded_round()
-        if algorithm in ADAPTIVE and self._guard.defenses:  # they may keep what they were shown
-            call.global_dict.update({key: tensor.clone() for key, tensor in broadcast.items()})
-        if not self._guard.enforcing:
-            return original(**vars(call))
-        shared = shared_variate(call)
-        if algorithm == "scaffold":
-            call.auxiliary_info = shared, [self.variates.settle(call, outcome)]
-        if outcome.skipped:
-            self.skipped += 1
-            return call.global_dict, shared
-        # As the only client, the defended state counts in full under every algorithm.
-        call.local_dict_list, call.sample_num_list = [outcome.state], [1]
-        call.clients_this_round = [0]
-        # Momentum starts at index 0, which has to be the first round that is applied.
-        call.round_idx -= self.skipped
-        return original(**vars(call))
+        algorithm, shared = call.fed_args.fed_alg, self.hold(call)
 
+        def step(handover: Handover) -> State:
+            nonlocal shared
+            start = dict(session.sent)
+            arguments = vars(call) | {
+                "global_dict": copy_values(start) if algorithm in ADAPTIVE else start
+            }
+            if isinstance(handover, Mean):
+                # As the only client, the defended state counts in full under every algorithm.
+                # Momentum starts at index 0, which has to be the first round that is applied.
+                only = {"local_dict_list": [handover.state], "sample_num_list": [1]}
+                arguments |= only | {
+                    "clients_this_round": [0],
+                    "round_idx": call.round_idx - self._skipped,
+                }
+                if algorithm == "scaffold":
+                    arguments["auxiliary_info"] = (
+                        shared,
+                        [self.variates.settle(call, handover.outcome)],
+                    )
+            state, shared = original(**arguments)
+            return state
 
-def _reply(call: SimpleNamespace, client: int, evidence: Evidence) -> ClientUpdate | NoUpdate:
-    algorithm = call.fed_args.fed_alg
-    update = ClientUpdate(
-        client_id=str(client),
-        state=call.local_dict_list[client],
-        num_examples=1 if algorithm in ADAPTIVE else call.sample_num_list[client],
-        evidence=evidence,
-    )
-    if algorithm == "scaffold" and not is_usable(call.auxiliary_info[1][client], call.global_dict):
-        return NoUpdate(str(client), "rejected", "its control variate is misshapen or not finite")
-    return update
+        replies = [
+            Reply(
+                str(client),
+                call.local_dict_list[client],
+                1 if algorithm in ADAPTIVE else call.sample_num_list[client],
+                evidence.get(client),
+                side_state={"control variate": call.auxiliary_info[1][client]}
+                if algorithm == "scaffold"
+                else {},
+            )
+            for client in call.clients_this_round
+        ]
+        state = session.aggregate(replies, step).state
+        self._skipped += state is None
+        self.variates.end_round(applied=state is not None)
+        call.global_dict.update(state or {})
+        return call.global_dict, shared
+
+    def _get_state(self) -> Values:
+        tensors = [*self._held, *filter(None, self.variates.local)]
+        return {"tensors": tensors, "skipped": self._skipped}
+
+    def _set_state(self, saved: Values) -> None:
+        if not (self._held or self.variates.local):  # The script has yet to build its state.
+            return
+        self._skipped, tensors = saved["skipped"], iter(saved["tensors"])
+        for own in self._held:
+            own.update(cast_like(next(tensors), own))
+        for id_, own in enumerate(self.variates.local):
+            self.variates.local[id_] = own and cast_like(next(tensors), own)

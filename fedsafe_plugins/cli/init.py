@@ -30,8 +30,8 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
     if findings.problems:
         raise click.ClickException("\n".join(findings.problems))
 
-    from fedsafe_plugins.doctor.flower_app import App
-    from fedsafe_plugins.doctor.flower_edits import plan
+    from fedsafe_flower.doctor.app import App
+    from fedsafe_flower.doctor.edits import plan
 
     edits = plan(App(app), config)
     for edit in edits:

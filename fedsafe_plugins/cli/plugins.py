@@ -69,4 +69,6 @@ def _needs(needs: dict[str, Any] | None, hooks: list[str]) -> str:
         parts.append("a second exchange with clients")
     if needs["server_model"]:
         parts.append("a model on the server")
+    if needs["server_data"]:
+        parts.append("clean examples on the server")
     return "; ".join(parts)

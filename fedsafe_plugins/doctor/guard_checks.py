@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from fedsafe_plugins.defenses.auto import ENOUGH_TO_VOTE
 from fedsafe_plugins.defenses.live_probe import LiveProbe
 from fedsafe_plugins.doctor.findings import Findings
 from fedsafe_plugins.doctor.packages import check_extra, installed
-from fedsafe_plugins.doctor.stand_ins import read_guard
+from fedsafe_plugins.doctor.stub_imports import read_guard
 
 ANY_HOST = Host("the run", ask_clients=lambda questions: {}, model=torch.nn.Module())
 """Offers all that a toolkit can."""
@@ -19,7 +20,7 @@ LOG_ROOM = 100_000_000
 
 
 @dataclass(frozen=True)
-class Run:
+class Setup:
     """A guard, and what is known of the toolkit around it."""
 
     guard: Guard
@@ -33,7 +34,7 @@ def build_guard(findings: Findings, source: ConfigSource, folder: Path) -> Guard
     return None
 
 
-def check_run(findings: Findings, run: Run, state: State | None) -> None:
+def check_run(findings: Findings, run: Setup, state: State | None) -> None:
     """Say what will run, and check all that needs no more of the model than its size."""
     guard = run.guard
     _describe(findings, guard)
@@ -42,7 +43,7 @@ def check_run(findings: Findings, run: Run, state: State | None) -> None:
         guard.attach(run.host)
     for name, defense in guard.defenses.items():
         if isinstance(defense, LiveProbe):
-            _check_live_probe(findings, name, defense, run.host)
+            _check_live_probe(findings, name, defense, guard.config.server or run.host)
     if output_dir := guard.config.output_dir:
         with findings.collecting():
             guard.check_output_dir()
@@ -57,7 +58,7 @@ def _describe(findings: Findings, guard: Guard) -> None:
         findings.facts.append(f"Log and state: {config.output_dir}{resumed}")
     else:
         findings.facts.append("Log and state: not kept; set output_dir for a report or a resume")
-    if not guard.enforcing:
+    if not guard.config.enforcing:
         findings.warnings.append(
             "mode: monitor judges and logs, and stops no attacker. Remove it to enforce."
         )
@@ -72,14 +73,14 @@ def _describe(findings: Findings, guard: Guard) -> None:
         )
 
 
-def _check_replies(findings: Findings, run: Run) -> None:
+def _check_replies(findings: Findings, run: Setup) -> None:
     defenses, replies = run.guard.defenses, run.host.clients_per_round
     needed = max((defense.needs.clients for defense in defenses.values()), default=1)
     if replies is None and needed > 1:
         findings.warnings.append(
             f"A round with fewer than {needed} replies is skipped. Check yours with --clients N."
         )
-    elif replies and replies < needed and not run.guard.enforcing:
+    elif replies and replies < needed and not run.guard.config.enforcing:
         findings.warnings.append(
             f"No round will be judged, as that takes {needed} replies. Sample more clients."
         )
@@ -90,15 +91,12 @@ def _check_replies(findings: Findings, run: Run) -> None:
         )
 
 
-def _check_live_probe(findings: Findings, name: str, probe: LiveProbe, host: Host) -> None:
+def _check_live_probe(findings: Findings, name: str, probe: LiveProbe, lender: Any) -> None:
     check_extra(findings, name, "llm", "transformers")
     if probe.quantize and not installed("bitsandbytes"):
         findings.problems.append(f"{name}'s quantize needs a package: pip install bitsandbytes")
-    if host.model is None and (probe.model is None or probe.lora_alpha is None):
-        findings.problems.append(
-            f"{name} has no model to borrow in {host.name}. Set its model to the clients' base "
-            "model, and its lora_alpha to that of their LoraConfig."
-        )
+    if lender.model is None and probe.model is not None and probe.lora_alpha is None:
+        findings.problems.append(f"Set {name}'s lora_alpha to that of the clients' LoraConfig.")
 
 
 def _check_space(findings: Findings, guard: Guard, folder: Path, state: State | None) -> None:

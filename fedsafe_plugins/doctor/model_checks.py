@@ -13,7 +13,7 @@ from fedsafe_plugins.defenses.live_probe import LiveProbe
 from fedsafe_plugins.defenses.live_probe.gradients import inspected_modules
 from fedsafe_plugins.doctor.findings import Findings
 from fedsafe_plugins.doctor.guard_checks import ANY_HOST
-from fedsafe_plugins.loading.binding import errors_named_after
+from fedsafe_plugins.loading.hooks import errors_named_after
 from fedsafe_plugins.storage.model_files import read_model
 
 
@@ -33,12 +33,13 @@ def check_model(findings: Findings, guard: Guard, state: State) -> None:
                 if isinstance(defense, LiveProbe):  # Its start loads the language model.
                     with errors_named_after(name, "start_run"):
                         inspected_modules(state)
-                elif not defense.needs.server_model:
+                elif not (defense.needs.server_model or defense.needs.server_data):
                     _start(guard, {name: defense}, state)
 
 
 def _start(guard: Guard, defenses: dict[str, Plugin], state: State) -> None:
-    bare: dict[str, object] = {"observers": {}, "drill": None, "output_dir": None, "resume": False}
+    bare: dict[str, object] = {"observers": {}, "resume": False}
+    bare |= dict.fromkeys(("drill", "output_dir", "server"))
     trial = Guard(guard.config.model_copy(update={"defenses": defenses, **bare}))
     trial.attach(Host(ask_clients=ANY_HOST.ask_clients))
     trial.instructions(trial.initial_state(state))

@@ -2,8 +2,6 @@
 
 import platform
 from importlib.metadata import PackageNotFoundError, requires, version
-from importlib.util import find_spec
-from pathlib import Path
 
 from packaging.requirements import Requirement
 
@@ -30,17 +28,14 @@ def check_extra(findings: Findings, user: str, extra: str, package: str) -> bool
     return installed(package) is not None
 
 
-def check_toolkits(findings: Findings, only: str | None) -> None:
-    """Check the toolkit that is known to be used, or else every installed one."""
-    from fedsafe_plugins.hosting.versions import TESTED, check_version
+def check_toolkit(findings: Findings, package: str, oldest: str, newest: str) -> None:
+    """Check a toolkit's version, if it is installed."""
+    from fedsafe_plugins.hosting.versions import check_version  # It needs torch.
 
-    # OpenFedLLM is a checkout and not a package. Without it, trl is some other program's.
-    in_checkout = Path("federated_learning").is_dir() or find_spec("federated_learning")
-    for package in [only] if only else TESTED:
-        if (found := installed(package)) and (package != "trl" or in_checkout):
-            findings.facts.append(f"{package} {found}")
-            with findings.collecting():
-                check_version(package, *TESTED[package], refuse=True)
+    if found := installed(package):
+        findings.facts.append(f"{package} {found}")
+        with findings.collecting():
+            check_version(package, oldest, newest, refuse=True)
 
 
 def installed(package: str) -> str | None:

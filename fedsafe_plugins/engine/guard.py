@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
 
 from fedsafe_hooks import (
     ClientUpdate,
@@ -19,20 +17,24 @@ from fedsafe_hooks import (
     Outcome,
     Plugin,
     Round,
+    Server,
     State,
     Values,
 )
 from fedsafe_hooks.context import AskClients
-from fedsafe_plugins.audit.log import log_round, logger, record, show_log
-from fedsafe_plugins.config.model import Config, ConfigSource, read_config
-from fedsafe_plugins.engine.history import History, require_same
+from fedsafe_plugins.audit.log import log_round, record, show_log
+from fedsafe_plugins.config.model import Config
+from fedsafe_plugins.config.reading import ConfigSource, read_config
+from fedsafe_plugins.engine import resume
+from fedsafe_plugins.engine.aggregation import TooFewClients
+from fedsafe_plugins.engine.history import History
 from fedsafe_plugins.engine.identities import Identities
+from fedsafe_plugins.engine.plugins import BoundPlugin, bind
+from fedsafe_plugins.engine.resume import Checkpoint, SavedRun
 from fedsafe_plugins.engine.round import Judgement
+from fedsafe_plugins.engine.server import lend
 from fedsafe_plugins.engine.tensor_filter import check_patterns, layout_of
-from fedsafe_plugins.loading.binding import BoundPlugin, bind
-from fedsafe_plugins.storage.codec import read_file, write_file
-from fedsafe_plugins.storage.model_files import Checkpoint, fitted, is_among, landmarks, read_model
-from fedsafe_plugins.storage.run_folder import STATE_FORMAT, STATE_VERSION, RunFolder
+from fedsafe_plugins.storage.model_files import read_model
 
 MAX_STUCK_ROUNDS = 5
 
@@ -40,23 +42,20 @@ MAX_STUCK_ROUNDS = 5
 class Guard:
     """Judges the rounds of one run.
 
-    `run_round` is all that a training loop needs. An adapter also calls `attach` at set-up,
-    `resume_point` and `initial_state` before the run, `instructions` before clients train,
-    `commit` after its server step, and `finish`.
+    `run_round` is all that a training loop needs. An adapter for a toolkit uses a `Session`, which
+    splits a round into `judge` and `record` around the toolkit's server step.
     """
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.identities = Identities(config)
         self._plugins = bind(config)
-        self._history = History(config, self._plugins)
-        self._roster = Identities(config)
-        self._folder = RunFolder(config.output_dir) if config.output_dir else None
+        self._history = History()
+        self._saved = SavedRun(config)
         self._host = Host()
-        self._opened = self._started = False
-        self._checkpoint: Checkpoint | None = None
-        self._setup: Values = {}
-        self._landmarks: list[Tensor] = []
-        """Of the state last broadcast, and of the one last saved."""
+        self._server: Server | None = None
+        """Set once the plugins have been started."""
+        self._uncommitted: Judgement | None = None
 
     @classmethod
     def from_config(cls, config: ConfigSource | Guard = None, *, folder: Path = Path()) -> Guard:
@@ -73,133 +72,150 @@ class Guard:
         return dict(self.config.defenses)
 
     @property
-    def enforcing(self) -> bool:
-        """False in monitor mode, where an adapter hands the toolkit its original replies."""
-        return self.config.mode == "enforce"
-
-    @property
     def rounds(self) -> int:
         """How many rounds are done, those before a resume included."""
-        self.resume_point()
-        return self._history.progress.rounds
+        return self._history.progress.rounds or self._saved.unread_rounds()
 
-    def having(self, hook: str) -> list[str]:
+    def plugins_with(self, hook: str) -> list[str]:
         """The names of the listed plugins that implement a hook."""
         return [plugin.name for plugin in self._plugins if hook in plugin.hooks]
 
     def attach(self, host: Host) -> None:
         """Say which toolkit runs the rounds. Raises once, with every need that it can't meet."""
-        unmet = [need for each in self._plugins for need in each.unmet_needs(host, self.enforcing)]
-        if unmet:
+        unmet = [need for each in self._plugins for need in each.unmet_needs(host, self.config)]
+        if unmet := [*host.problems, *unmet]:
             raise ConfigError("\n".join(unmet))
         self._host = host
-
-    def rename(self, names: Mapping[str, str]) -> None:
-        """From now on, keep each of these connections' history under the given name."""
-        self._roster.rename(names)
 
     def knows_none_of(self, client_ids: Iterable[str]) -> bool:
         """Whether there is history of clients, and all of it would attach to nobody."""
         remembers = self._history.remembers
-        return remembers() and not any(remembers(self._roster.name(id_)) for id_ in client_ids)
+        return remembers() and not any(remembers(self.identities.name(id_)) for id_ in client_ids)
 
     def check_output_dir(self) -> None:
         """Raise what a start would raise about `output_dir`, and leave it as it is."""
-        self._read_folder()
+        self._saved.read()
 
     def resume_point(self, setup: Values | None = None) -> Checkpoint | None:
-        """Take `output_dir`. In a resumed run that has judged nothing yet, say where it stands.
+        """Take `output_dir`, go back to the last round that was saved there, and return it.
 
-        `setup` holds those of the toolkit's settings, as JSON values, that a resume must not
-        change. It counts in the first call.
+        `setup` holds the toolkit's settings, as JSON values, that a resume must not change.
         """
-        if self._folder and not self._opened:
-            show_log()
-            self._setup = setup or self._setup
-            self._folder.hold()
-            saved = self._read_folder()
-            self._folder.roll_back_to(saved)
-            if saved and not self._history.progress.rounds:
-                self._history.restore(saved)
-                self._landmarks = saved["landmarks"]
-                rounds = self._history.progress.rounds
-                self._checkpoint = Checkpoint(rounds, saved["model"], saved["server"])
-                logger.info("fedsafe: going on after round %d", rounds)
-            elif self.config.resume and not saved:
-                logger.info("fedsafe: nothing to resume in %s yet", self.config.output_dir)
-            self._opened = True
-        return self._checkpoint
+        if (history := self._saved.open(setup)) is not None:
+            self._history, self._server, self._uncommitted = history, None, None
+        return self._saved.checkpoint
+
+    def trains_on_from(self, state: State | None, interrupted: bool) -> bool:
+        """Whether a toolkit that starts again under this guard means more rounds, not a resume."""
+        if not self._history.progress.rounds or self._saved.checkpoint:
+            return False
+        if not (self.config.output_dir and (self.config.resume or interrupted)):
+            return True
+        return not interrupted and state is not None and self._saved.holds(self.layout(state))
 
     def initial_state(self, global_state: State) -> State:
-        """The state to start from: the saved one, `start_from`, a defense's, or `global_state`."""
-        if self._folder and (checkpoint := self.resume_point()):
-            return fitted(checkpoint.state, self._layout(global_state), self._folder.state_file)
+        """The state to start from: the run's latest, `start_from`, a defense's, or this one."""
+        layout = self.layout(global_state)
+        if checkpoint := self.resume_point():
+            return resume.fitted(checkpoint.state, layout, self._saved.state_file)
         if self.rounds:
-            return global_state
+            reached = self._history.model
+            return global_state if reached is None else resume.fitted(reached, layout, "The guard")
         if path := self.config.start_from:
-            global_state = {
-                **global_state,
-                **fitted(read_model(path), self._layout(global_state), path),
-            }
-        for plugin in self._plugins if self.enforcing else ():
+            global_state = {**global_state, **resume.fitted(read_model(path), layout, path)}
+        for plugin in self._plugins if self.config.enforcing else ():
             global_state = plugin.call("initial_state", global_state=global_state) or global_state
         return global_state
 
     def instructions(self, global_state: State) -> dict[str, Values]:
         """What clients pass to `record_evidence` in the coming round. Often empty."""
-        rounds = self._next_round(self._layout(global_state), self._host.ask_clients)
+        rounds = self._next_round(self.layout(global_state), self._host.ask_clients)
+        memories = self._history.memories
         return {
             plugin.name: values
             for plugin, round in rounds.items()
-            if (values := plugin.call("instruct_clients", round=round)) is not None
+            if (
+                values := plugin.call("instruct_clients", round=round, memory=memories[plugin.name])
+            )
+            is not None
         }
 
     def run_round(self, global_state: State, replies: Iterable[ClientUpdate | NoUpdate]) -> Outcome:
         """Judge the replies to `global_state`, the state that was broadcast."""
-        layout, roll, host = self._layout(global_state), self._roster.call(replies), self._host
-        plugins = self._next_round(layout, host.ask_clients and roll.asking(host.ask_clients))
-        history, progress = self._history, self._history.progress
-        for id_, name in roll.names.items():
-            for former in self._roster.former_names(id_) if id_ != name else ():
-                history.carry_over(former, name)
-        judgement = Judgement(self.config, host, plugins, has_applied=progress.applied > 0)
-        outcome = judgement.run(progress.rounds + 1, layout, roll)
-        history.note(outcome, judgement.stuck)
-        self._checkpoint = None
-        log_round(outcome, drilling=self.config.drill is not None)
-        if self._folder:
-            self._folder.append(record(outcome))
-            self._landmarks = [landmarks(layout)]
-        for plugin, round in plugins.items():
-            plugin.call("post_round", round=round, outcome=outcome)
-        history.forget_excess()
-        if self._folder and not host.commits:
-            self.commit(outcome.state)
-        if self.enforcing and progress.stuck_in_a_row >= MAX_STUCK_ROUNDS:
-            raise FedSafeError(
-                f"{progress.stuck_in_a_row} rounds in a row were too small: {outcome.skip_reason}. "
-                "Mend that, sample more clients a round, or list a defense that needs fewer."
-            )
-        return roll.for_toolkit(outcome)
+        judgement = self.judge(global_state, replies)
+        judgement.review_aggregate(final=not self._host.commits)
+        self._uncommitted = judgement if self._host.commits else None
+        return self.record(judgement, save=not self._host.commits)
 
-    def commit(self, state: State, server: Values | None = None) -> None:
-        """With `output_dir`, save the run as it stands after the last round's server step."""
-        if self._folder and self._landmarks:
-            self._landmarks[1:] = [landmarks(self._layout(state))]
-            run = {"setup": self._setup, "landmarks": self._landmarks, "server": server or {}}
-            self._folder.save({**self._history.dump(), **run, "model": state})
+    def commit(self, state: State, server: Values | None = None) -> State:
+        """After a loop's own server step: review its result, save the run, and return the model.
+
+        Broadcast the returned model, since a defense may have repaired or rejected `state`.
+        """
+        if (judgement := self._uncommitted) and judgement.reviewers and not judgement.skip:
+            judgement.review_once(state)
+            outcome = judgement.outcome()
+            state = outcome.state if self.config.enforcing else state
+            if outcome.skip_reason or outcome.notes:
+                self._history.progress.applied -= outcome.skip_reason is not None
+                log_round(outcome, drilling=False)
+                self._saved.log(record(outcome))
+        self._history.model, self._uncommitted = state, None
+        self._saved.save(self._history, self.layout, server or {})
+        return state
+
+    def judge(self, global_state: State, replies: Iterable[ClientUpdate | NoUpdate]) -> Judgement:
+        """Begin a round: everything up to the toolkit's server step."""
+        layout, named = self.layout(global_state), self.identities.name_replies(replies)
+        ask = self._host.ask_clients
+        plugins = self._next_round(layout, ask and named.asking(ask))
+        history = self._history.draft()
+        for id_, name in named.names.items():
+            for former in self.identities.former_names(id_) if id_ != name else ():
+                history.carry_over(former, name)
+        judgement = Judgement(self.config, self._host, plugins, history, layout, named)
+        judgement.judge()
+        return judgement
+
+    def record(self, judgement: Judgement, model: State | None = None, *, save: bool) -> Outcome:
+        """End a round: log it, and save it unless `commit` will.
+
+        `model` is the one that the run goes on from, if a toolkit's step has produced it.
+        """
+        judgement.state = model or judgement.state
+        outcome, history = judgement.outcome(), judgement.history
+        judgement.keep_memories()
+        history.note(outcome, stuck=isinstance(judgement.skip, TooFewClients))
+        log_round(outcome, drilling=self.config.drill is not None)
+        if self.config.output_dir:
+            self._saved.log(record(outcome), judgement.layout)
+        for plugin, round in judgement.plugins.items():
+            memory = history.memories[plugin.name]
+            plugin.call("post_round", round=round, outcome=outcome, memory=memory)
+        history.forget_beyond(self.config.max_clients)
+        if save:
+            history.model = outcome.state
+            self._saved.save(history, self.layout, {})
+        result = judgement.replies.for_toolkit(outcome)
+        self._history = history
+        if self.config.enforcing and history.progress.stuck_in_a_row >= MAX_STUCK_ROUNDS:
+            raise FedSafeError(
+                f"{history.progress.stuck_in_a_row} rounds in a row were too small: "
+                f"{outcome.skip_reason}. Sample more clients per round, or list a defense that "
+                "needs fewer."
+            )
+        return result
 
     def finish(self) -> None:
         """End the run. Raises if it was never defended, or never got anywhere."""
-        progress = self._history.progress
-        if self._folder:
-            self._folder.release()
-        if not progress.rounds:
+        progress, self._history.model = self._history.progress, None
+        self._saved.release()
+        if not self.rounds:
             raise FedSafeError(
                 f"The run ended with no round guarded: {self._host.name} never aggregated through "
                 "the guard. Attach it before training starts, and train for at least one round."
             )
-        if self.enforcing and not progress.applied:
+        if self.config.enforcing and progress.rounds and not progress.applied:
             raise FedSafeError(
                 f"All {progress.rounds} rounds were skipped, so the model is untrained. "
                 f"The last one: {progress.last_skip}."
@@ -207,45 +223,36 @@ class Guard:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all cross-round state to one file, atomically."""
-        self.resume_point()
-        write_file(path, STATE_FORMAT, STATE_VERSION, self._history.dump())
+        self._open()
+        resume.save_history(path, self.config, self._history)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a saved state. The defenses, their options and the seed must be the same."""
-        saved = read_file(path, STATE_FORMAT, STATE_VERSION)
-        self._history.check(saved, path)
-        self._history.restore(saved)
-        self._opened, self._checkpoint = False, None
+        self._history, self._server = resume.load_history(path, self.config), None
+        self._saved.go_on_from(self._history)
 
-    def _read_folder(self) -> dict[str, Any] | None:
-        if not self._folder:
-            return None
-        loaded = self._history.progress.rounds
-        if saved := self._folder.inspect(goes_on=self.config.resume or loaded > 0):
-            path = self._folder.state_file
-            self._history.check(saved, path)
-            require_same(saved["setup"], self._setup, path)
-            if loaded:
-                require_same(saved["progress"], {"rounds": loaded}, path)
-        return saved
-
-    def _layout(self, global_state: State) -> Layout:
+    def layout(self, global_state: State) -> Layout:
+        """Which tensors of a state are judged."""
         return layout_of(global_state, self.config.include, self.config.exclude)
 
+    def _open(self) -> None:
+        if not self._saved.is_open:
+            self.resume_point()
+
     def _next_round(self, layout: Layout, ask: AskClients | None) -> dict[BoundPlugin, Round]:
-        number = self.rounds + 1
-        rounds = {plugin: plugin.view(number, layout, self.config, ask) for plugin in self._plugins}
-        if self._checkpoint and not is_among(layout, self._landmarks):
-            raise ConfigError(
-                f"This is not the model that the run in {self.config.output_dir} had reached. "
-                "Start from guard.initial_state(state), or afresh in another output_dir."
-            )
-        if not self._started:
+        self._open()
+        self._saved.require_reached(layout)
+        config, number = self.config, self._history.progress.rounds + 1
+        if starting := self._server is None:
             show_log()
             self.attach(self._host)
             if number == 1:
-                check_patterns(layout, self.config.include, self.config.exclude)
-            for plugin, round in rounds.items():
-                plugin.call("start_run", round=round, host=self._host)
-            self._started = True
+                check_patterns(layout, config.include, config.exclude)
+        server = self._server or lend(config, self._host, layout.global_state)
+        round = Round(number, layout, config.seed, ask or (lambda _: {}), config.output_dir, server)
+        rounds = {plugin: plugin.view(round) for plugin in self._plugins}
+        for plugin, view in rounds.items() if starting else ():
+            host, memory = replace(self._host, model=server.model), self._history.memories
+            plugin.call("start_run", round=view, host=host, memory=memory[plugin.name])
+        self._server = server
         return rounds

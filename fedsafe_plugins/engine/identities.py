@@ -2,13 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from fedsafe_hooks import ClientUpdate, ConfigError, Evidence, NoUpdate, Outcome, Values, Verdict
+from fedsafe_hooks import ClientUpdate, Evidence, NoUpdate, Outcome, Values, Verdict
 from fedsafe_hooks.context import AskClients
-from fedsafe_plugins.audit.log import logger
-from fedsafe_plugins.config.model import Config, Overrides, read_overrides
+from fedsafe_plugins.config.model import Config, Overrides
+from fedsafe_plugins.config.watching import WatchedConfig
 
 MAX_ID_LENGTH = 256
 
@@ -55,11 +54,10 @@ class NamedReplies:
 
 
 class Identities:
-    """Follows the config's file, so that the operator can step in during a run."""
+    """Gives each connection its name, under the operator's latest lists."""
 
     def __init__(self, config: Config) -> None:
-        self._source = config.source
-        self._modified = self._source and self._source.stat().st_mtime_ns
+        self._file = WatchedConfig(config)
         self._aliases: dict[str, str] = {}
         self._adopt(config)
 
@@ -85,9 +83,10 @@ class Identities:
         own = [] if id_ in self._given else [id_]
         return [self._aliases[id_], *own] if id_ in self._aliases else own
 
-    def call(self, replies: Iterable[Reply]) -> NamedReplies:
+    def name_replies(self, replies: Iterable[Reply]) -> NamedReplies:
         """Name a round's replies."""
-        self._follow_file()
+        if overrides := self._file.read_if_changed():
+            self._adopt(overrides)
         names: dict[str, str] = {}
         by_name: dict[str, list[tuple[str, Reply]]] = {}
         for reply in replies:
@@ -121,14 +120,3 @@ class Identities:
             {entry if entry in self._given else self._names.get(entry, entry) for entry in listed}
             for listed in (overrides.block, overrides.trust)
         ]
-
-    def _follow_file(self) -> None:
-        with suppress(OSError):  # an editor may be replacing it just now
-            if self._source and (modified := self._source.stat().st_mtime_ns) != self._modified:
-                try:
-                    self._adopt(read_overrides(self._source))
-                except ConfigError as error:
-                    logger.error("fedsafe: keeping the earlier lists. %s: %s", self._source, error)
-                    return
-                self._modified = modified
-                logger.info("fedsafe: read block, trust and names again from %s", self._source)

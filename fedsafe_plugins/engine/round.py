@@ -1,14 +1,13 @@
 """One round, from replies to outcome."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-
-from torch import Tensor
+from typing import Any
 
 from fedsafe_hooks import (
     FLAG_BELOW,
-    Aggregate,
     Changes,
     ClientUpdate,
     ConfigError,
@@ -17,206 +16,236 @@ from fedsafe_hooks import (
     Layout,
     NoUpdate,
     Outcome,
-    PluginError,
     Round,
     Score,
     SkipRound,
+    State,
 )
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.engine import screening
+from fedsafe_plugins.engine.aggregation import Aggregation, TooFewClients, require_clients
+from fedsafe_plugins.engine.averaging import WeightedChanges
+from fedsafe_plugins.engine.history import History
 from fedsafe_plugins.engine.identities import NamedReplies
-from fedsafe_plugins.engine.survivors import Survivors
-from fedsafe_plugins.engine.verdicts import Tally
-from fedsafe_plugins.loading.binding import JUDGING_HOOKS, BoundPlugin
-
-
-class TooFewClients(SkipRound):
-    """The round is too small for a listed defense."""
+from fedsafe_plugins.engine.plugins import BoundPlugin
+from fedsafe_plugins.engine.results import checked_review
+from fedsafe_plugins.engine.verdicts import VerdictBuilder
 
 
 class Judgement:
-    """Runs the steps of one round: screen, score, gate, transform, aggregate."""
+    """A round that is under way. Nothing of it lasts until `Guard.record` is called.
+
+    `judge` screens, scores and aggregates. `review` shows a model to the `post_aggregate` hooks.
+    """
 
     def __init__(
-        self, config: Config, host: Host, plugins: Mapping[BoundPlugin, Round], has_applied: bool
+        self,
+        config: Config,
+        host: Host,
+        plugins: Mapping[BoundPlugin, Round],
+        history: History,
+        layout: Layout,
+        replies: NamedReplies,
     ) -> None:
-        self._config = config
-        self._host = host
-        self._plugins = plugins
-        self._has_applied = has_applied
-        self._judges = [plugin for plugin in plugins if JUDGING_HOOKS & plugin.hooks.keys()]
-        self.stuck = False
-        """The round was skipped for a cause that lies in the set-up, and will likely recur."""
+        self.plugins, self.history, self.layout, self.replies = plugins, history, layout, replies
+        self.number = history.progress.rounds + 1
+        self.reviewers = self._having("post_aggregate")
+        self.skip: SkipRound | None = None
+        self.state: State | None = None
+        """The model to broadcast, once `review` has seen one."""
+        self.notes: list[str] = []
+        self._config, self._host = config, host
+        self._seconds = 0.0
+        self._drilled: Collection[str] = ()
+        self._aggregation: Aggregation | None = None
 
-    def run(self, number: int, layout: Layout, roll: NamedReplies) -> Outcome:
-        """Judge the replies."""
-        started = time.perf_counter()
-        received, dropped = self._screen(layout, roll.replies)
-        changes, drilled = received, {}
-        for drill in self._having("tamper") if received else ():
-            attacks = drill.call("tamper", round=self._plugins[drill], changes=received)
-            drilled = {update.client_id: update for update in attacks}
-            replies = [drilled.get(update.client_id, update) for update in received.updates]
-            changes, dropped = self._screen(layout, [*replies, *dropped])
-        tally = Tally(changes.ids, dropped, roll.trusted)
-        if blocked := roll.blocked.intersection(changes.ids):
-            tally.add("operator", dict.fromkeys(blocked, Score(0, "blocked")))
-            changes = changes.select([i for i, id_ in enumerate(changes.ids) if id_ not in blocked])
-        skip_reason = None
-        try:
+    def judge(self) -> None:
+        """Run every step up to the toolkit's own."""
+        with self._timed():
+            self._received, dropped = self._screen(self.replies.replies)
+            changes, dropped = self._stage_drill(self._received, dropped)
+            self._verdicts = VerdictBuilder(changes.ids, dropped, self.replies.trusted)
+            if blocked := self.replies.blocked.intersection(changes.ids):
+                self._verdicts.add("operator", dict.fromkeys(blocked, Score(0, "blocked")))
+                changes = changes.select([i for i, x in enumerate(changes.ids) if x not in blocked])
             if not changes:
                 raise self._nobody_left(dropped, bool(blocked))
             self._check_needs(changes)
-            survivors = self._aggregate(self._transform(self._score(changes, tally), tally), tally)
-        except SkipRound as skip:
-            skip_reason = str(skip)
-            self.stuck = isinstance(skip, TooFewClients)
-            survivors = Survivors(changes.select([]), [])
-        enforced = self._config.mode == "enforce"
-        if not enforced:
-            survivors = Survivors(received, _claimed(received))
+            self._scored = self._score(changes)
+            self._aggregate()
+
+    def review(self, state: State) -> bool:
+        """Let the defenses accept, repair or reject a model.
+
+        False if they blamed a client, and the round has been aggregated again without it.
+        """
+        self.state, notes = None, []
+        with self._timed():
+            for plugin in self.reviewers if self._aggregation else ():
+                assert self._aggregation
+                survivors = self._aggregation.result
+                answer = self._call(
+                    plugin,
+                    "post_aggregate",
+                    state=state,
+                    changes=survivors.changes,
+                    weights=survivors.shares,
+                    aggregate_without=self._preview,
+                )
+                review = checked_review(plugin.name, answer, state)
+                if self._verdicts.add_review(plugin.name, review.scores, survivors.changes.ids):
+                    self._aggregate()
+                    return False
+                if review.state is not None:
+                    notes.append(f"{plugin.name}: {review.reason or 'repaired the model'}")
+                    state = review.state if self._config.enforcing else state
+            self.state, self.notes = state, self.notes + notes
+        return True
+
+    def review_aggregate(self, final: bool) -> None:
+        """Review the aggregate itself. Unless it is `final`, a repair waits for the server step."""
+        notes = len(self.notes)
+        while self.reviewers and self._aggregation:
+            if self.review(self._aggregation.result.state):
+                break
+        if not (final and self._config.enforcing):
+            self.state = None
+        if not final:
+            del self.notes[notes:]
+
+    def review_once(self, state: State) -> None:
+        """Review the result of a server step that can't be run again."""
+        if not self.review(state) and self._config.enforcing:
+            self.reject(SkipRound("a client was blamed after the server step"))
+
+    def reject(self, skip: SkipRound) -> None:
+        """Keep the global state as it was."""
+        self.skip, self.state, self._aggregation = skip, None, None
+
+    def outcome(self) -> Outcome:
+        """The round as it stands, under the clients' names."""
+        verdicts, survivors = self._verdicts, WeightedChanges(self._received.select([]), [])
+        if self._aggregation:
+            verdicts, survivors = self._aggregation.verdicts(verdicts), self._aggregation.result
+        if not self._config.enforcing:
+            survivors = WeightedChanges(self._received, screening.claimed_counts(self._received))
+        state = self.state
         return Outcome(
-            number=number,
-            verdicts=tally.verdicts(roll.connections, drilled),
-            shares=dict(zip(survivors.changes.ids, survivors.shares().tolist(), strict=True)),
-            skip_reason=skip_reason,
-            enforced=enforced,
-            seconds=time.perf_counter() - started,
-            _state=survivors.state,
+            number=self.number,
+            verdicts=verdicts.verdicts(self.replies.connections, self._drilled),
+            shares=dict(zip(survivors.changes.ids, survivors.shares.tolist(), strict=True)),
+            skip_reason=None if self.skip is None else str(self.skip),
+            enforced=self._config.enforcing,
+            seconds=self._seconds,
+            notes=tuple(self.notes),
+            _state=lambda: survivors.state if state is None else _as_dict(state),
             _survivors=survivors.updates,
         )
 
-    def _screen(
-        self, layout: Layout, replies: Sequence[ClientUpdate | NoUpdate]
-    ) -> tuple[Changes, list[NoUpdate]]:
-        global_state, judges = layout.global_state, self._judges
-        passed, dropped = screening.screen_form(layout, replies, self._check_evidence)
-        changes = Changes(layout, passed)
-        if not passed:
-            if not self._has_applied and screening.looks_masked(global_state, replies):
-                raise ConfigError(
-                    "Every reply holds integers in place of the model's floats, as under secure "
-                    "aggregation, where single updates are hidden. Send plain updates to be judged."
-                )
-            return changes, dropped
-        if any(plugin.needs.gram for plugin in judges):
-            _ = changes.gram
-        elif passes := [plugin.needs.first_pass for plugin in judges if plugin.needs.first_pass]:
-            changes.once(passes[0])
-        elif len(judges) == 1 and judges[0].needs.per_coordinate:
-            changes.precompute(judges[0].needs.per_coordinate)
-        elif not judges:
-            # Nobody will ask for norms, and a bad value also shows in the mean, which is kept:
-            # a clean round reads each update once.
-            counts = screening.capped_counts(_claimed(changes), self._config.max_examples_ratio)
-            shares = Survivors(changes, counts).shares()
-            if changes.weighted_sum(shares).norm() <= screening.MAX_NORM * shares.min() / 2:
-                return changes, dropped
-        changes, unusable = screening.screen_values(changes)
-        if unusable and (key := screening.first_non_finite(global_state)) is not None:
-            problem = f"{key!r} in the global state holds NaN or infinity"
-            # A monitored toolkit may have averaged a NaN in, and must go on as it would have.
-            if self._config.mode == "enforce":
-                raise ConfigError(
-                    f"{problem}. Start from a finite model, and don't share constant masks."
-                )
-            unusable = [NoUpdate(reply.client_id, "lost", problem) for reply in unusable]
-        return changes, dropped + unusable
+    def keep_memories(self) -> None:
+        """Keep what the rules remember of the aggregation that was applied, and of no other."""
+        if self._aggregation:
+            self._aggregation.keep_memories()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        except SkipRound as skip:
+            self.reject(skip)
+        self._seconds += time.perf_counter() - started
+
+    def _screen(self, replies: Sequence[ClientUpdate | NoUpdate]) -> tuple[Changes, list[NoUpdate]]:
+        needs = [plugin.needs for plugin in self.plugins if plugin.judges]
+        has_applied = self.history.progress.applied > 0
+        return screening.screen(
+            self.layout, replies, self._config, needs, self._check_evidence, has_applied
+        )
 
     def _check_evidence(self, evidence: Evidence) -> str | None:
-        for plugin, round in self._plugins.items():
-            if problem := plugin.call("check_evidence", round=round, evidence=evidence):
+        for plugin in self._having("check_evidence"):
+            if problem := self._call(plugin, "check_evidence", evidence=evidence):
                 return str(problem)
         return None
 
+    def _stage_drill(
+        self, changes: Changes, dropped: list[NoUpdate]
+    ) -> tuple[Changes, list[NoUpdate]]:
+        for drill in self._having("tamper") if changes else ():
+            attacks = {u.client_id: u for u in self._call(drill, "tamper", changes=changes)}
+            self._drilled = attacks.keys()
+            return self._screen([*(attacks.get(u.client_id, u) for u in changes.updates), *dropped])
+        return changes, dropped
+
     def _check_needs(self, changes: Changes) -> None:
-        for plugin in self._plugins:
-            _require_clients(plugin, changes)
+        for plugin in self.plugins:
+            require_clients(plugin, changes)
             for name in plugin.needs.evidence:
                 if any(name in update.evidence for update in changes.updates):
                     continue
                 problem = f"{plugin.name} needs the evidence {name!r}, and no client sent it"
-                # Once evidence has come, its absence is some clients' doing, not the set-up's.
-                if self._has_applied or self._config.mode == "monitor":
+                # Once evidence has come, its absence is some clients' doing, not the setup's.
+                if self.history.progress.applied or not self._config.enforcing:
                     raise SkipRound(problem)
                 raise ConfigError(f"{problem}. Attach it on the clients, or list another defense.")
 
-    def _score(self, changes: Changes, tally: Tally) -> Survivors:
-        counts = screening.capped_counts(_claimed(changes), self._config.max_examples_ratio)
-        for update, count in zip(changes.updates, counts, strict=True):
-            if count < update.num_examples:
-                claim = f"its {update.num_examples:g} examples count as {count:g}"
-                tally.note(update.client_id, f"{claim} (max_examples_ratio)")
-        if any(plugin.needs.equal_counts for plugin in self._plugins):
+    def _score(self, changes: Changes) -> WeightedChanges:
+        """Ask every scorer, and return the changes with the example counts that are believed."""
+        claimed = screening.claimed_counts(changes)
+        counts = screening.capped_counts(claimed, self._config.max_examples_ratio)
+        for id_, claim, count in zip(changes.ids, claimed, counts, strict=True):
+            if count < claim:
+                capped = f"its {claim:g} examples count as {count:g} (max_examples_ratio)"
+                self._verdicts.note(id_, capped)
+        if any(plugin.needs.equal_counts for plugin in self.plugins):
             counts = [1.0] * len(counts)
         skips = []
         for plugin in self._having("score_clients"):
             try:
-                scores = self._call(plugin, "score_clients", tally, changes=changes)
+                if (scores := self._call(plugin, "score_clients", changes=changes)) is not None:
+                    self._verdicts.add(plugin.name, scores)
             except SkipRound as skip:
-                # The other defenses still judge, so that their history has no gap.
-                skips.append(skip)
-                continue
-            if scores is not None:
-                tally.add(plugin.name, scores)
+                skips.append(skip)  # The others still judge, so that their history has no gap.
         if skips:
             raise skips[0]
+        return WeightedChanges(changes, counts, any(plugin.judges for plugin in self.plugins))
+
+    def _aggregate(self) -> None:
+        self._aggregation = aggregation = self._new_aggregation(self.plugins)
+        try:
+            aggregation.run(self._weigh(without=()))
+        except SkipRound:
+            self._verdicts = aggregation.verdicts(self._verdicts)
+            raise
+
+    def _preview(self, without: Collection[str]) -> State | None:
+        assert self._aggregation
+        if not without:
+            return self._aggregation.result.state
+        # Each copy of a round has a generator of its own.
+        aggregation = self._new_aggregation({p: replace(x) for p, x in self.plugins.items()})
+        try:
+            aggregation.run(self._weigh(without))
+        except SkipRound:
+            return None
+        return aggregation.result.state
+
+    def _new_aggregation(self, plugins: Mapping[BoundPlugin, Round]) -> Aggregation:
+        return Aggregation(plugins, self.history.memories, self._verdicts, bool(self.reviewers))
+
+    def _weigh(self, without: Collection[str]) -> WeightedChanges:
+        """The survivors, each weighing its count times its trust."""
+        scored, ids = self._scored, self._scored.changes.ids
         weighs = not self._host.own_rule and all(
             "weights" in rule.hooks["aggregate"].argnames for rule in self._having("aggregate")
         )
-        trust = [tally.weight(id_) for id_ in changes.ids]
-        kept = [
-            i
-            for i, weight in enumerate(trust)
-            if counts[i] * weight > 0 and (weighs or weight >= FLAG_BELOW)
-        ]
+        trust = [0 if id_ in without else self._verdicts.weight(id_) for id_ in ids]
+        counts = [count * weight for count, weight in zip(scored.counts, trust, strict=True)]
+        kept = [i for i, x in enumerate(trust) if counts[i] > 0 and (weighs or x >= FLAG_BELOW)]
         if not kept or max(trust) < FLAG_BELOW:
             raise SkipRound("every client was flagged")
-        weights = [counts[i] * trust[i] for i in kept]
-        return Survivors(changes.select(kept), weights, defended=bool(self._judges))
-
-    def _transform(self, survivors: Survivors, tally: Tally) -> Survivors:
-        for plugin in self._having("pre_aggregate"):
-            changes = self._call(plugin, "pre_aggregate", tally, changes=survivors.changes)
-            if not (
-                isinstance(changes, Changes)
-                and changes.ids == survivors.changes.ids
-                and changes.layout is survivors.changes.layout
-            ):
-                raise PluginError(
-                    f"{plugin.name}: pre_aggregate must return its changes, scaled or mixed."
-                )
-            if changes is not survivors.changes:
-                survivors = replace(survivors, changes=changes, transformed=True)
-        return survivors
-
-    def _aggregate(self, survivors: Survivors, tally: Tally) -> Survivors:
-        layout = survivors.changes.layout
-        for rule in self._having("aggregate"):
-            change = self._call(
-                rule, "aggregate", tally, changes=survivors.changes, weights=survivors.shares()
-            )
-            if isinstance(change, Aggregate):
-                tally.add(rule.name, change.scores)
-                change = change.change
-                kept = [i for i, id_ in enumerate(survivors.changes.ids) if tally.weight(id_) > 0]
-                if not kept:
-                    raise SkipRound("every client was flagged")
-                counts = [survivors.counts[i] for i in kept]
-                survivors = replace(
-                    survivors, changes=survivors.changes.select(kept), counts=counts
-                )
-            if not (
-                isinstance(change, Tensor)
-                and change.shape == (layout.size,)
-                and change.sum().isfinite()
-            ):
-                raise PluginError(
-                    f"{rule.name}: aggregate must return a vector of {layout.size} values, "
-                    "with no NaN or infinity."
-                )
-            survivors = replace(survivors, change=change.detach())
-        return survivors
+        return replace(scored, counts=counts).select(kept)
 
     def _nobody_left(self, dropped: Sequence[NoUpdate], any_blocked: bool) -> SkipRound:
         if any_blocked:
@@ -224,33 +253,24 @@ class Judgement:
         if not dropped:
             return SkipRound("no replies came")
         # If no reply has ever fitted, the clients and the server don't agree on the model.
-        misfit = not self._has_applied and all(reply.status == "rejected" for reply in dropped)
+        misfit = not self.history.progress.applied and all(x.status == "rejected" for x in dropped)
         return (TooFewClients if misfit else SkipRound)(
             f"no reply was usable (client {dropped[0].client_id!r}: {dropped[0].reason})"
         )
 
     def _having(self, hook: str) -> list[BoundPlugin]:
-        return [plugin for plugin in self._plugins if hook in plugin.hooks]
+        return [plugin for plugin in self.plugins if hook in plugin.hooks]
 
-    def _call(
-        self, plugin: BoundPlugin, hook: str, tally: Tally, changes: Changes, **more: object
-    ) -> object:
-        # A scorer's need is of the whole round, not of what its own scores leave.
-        if "score_clients" not in plugin.hooks:
-            _require_clients(plugin, changes)
+    def _call(self, plugin: BoundPlugin, hook: str, **arguments: object) -> Any:
+        memories = self._aggregation.memories if self._aggregation else self.history.memories
         try:
-            return plugin.call(hook, round=self._plugins[plugin], changes=changes, **more)
+            return plugin.call(
+                hook, round=self.plugins[plugin], memory=memories[plugin.name], **arguments
+            )
         except SkipRound as skip:
-            tally.add(plugin.name, skip.scores)
+            self._verdicts.add(plugin.name, skip.scores)
             raise SkipRound(f"{plugin.name}: {skip}") from None
 
 
-def _claimed(changes: Changes) -> list[float]:
-    return [update.num_examples for update in changes.updates]
-
-
-def _require_clients(plugin: BoundPlugin, changes: Changes) -> None:
-    if len(changes) < plugin.needs.clients:
-        raise TooFewClients(
-            f"{plugin.name} needs {plugin.needs.clients} usable replies, and has {len(changes)}"
-        )
+def _as_dict(state: State) -> dict[str, Any]:
+    return state if isinstance(state, dict) else dict(state)

@@ -5,7 +5,7 @@ import reprlib
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,11 +14,15 @@ from fedsafe_hooks import (
     MAX_EVIDENCE_BYTES,
     Changes,
     ClientUpdate,
+    ConfigError,
     Evidence,
     Layout,
+    Needs,
     NoUpdate,
     State,
 )
+from fedsafe_plugins.config.model import Config
+from fedsafe_plugins.engine.averaging import WeightedChanges
 
 MAX_EVIDENCE_ENTRIES = 64
 MAX_EXAMPLES = 2**63
@@ -34,6 +38,55 @@ _KINDS = {
 _short = reprlib.Repr()
 _short.maxstring = 120
 _short.maxlist = 3
+
+
+def screen(
+    layout: Layout,
+    replies: Sequence[ClientUpdate | NoUpdate],
+    config: Config,
+    needs: Sequence[Needs],
+    check_evidence: Callable[[Evidence], str | None],
+    has_applied: bool,
+) -> tuple[Changes, list[NoUpdate]]:
+    """Split replies into those that can be aggregated, and the rest. `needs` are the defenses'."""
+    passed, dropped = screen_form(layout, replies, check_evidence)
+    changes = Changes(layout, passed)
+    if not passed:
+        if not has_applied and looks_masked(layout.global_state, replies):
+            raise ConfigError(
+                "Every reply holds integers in place of the model's floats, as under secure "
+                "aggregation, where single updates are hidden. Send plain updates to be judged."
+            )
+        return changes, dropped
+    if not needs and _mean_is_sound(changes, config.max_examples_ratio):
+        return changes, dropped
+    _share_first_pass(changes, needs)
+    changes, unusable = screen_values(changes)
+    if unusable and (key := first_non_finite(layout.global_state)) is not None:
+        problem = f"{key!r} in the global state holds NaN or infinity"
+        # A monitored toolkit may have averaged a NaN in, and must go on as it would have.
+        if config.enforcing:
+            raise ConfigError(
+                f"{problem}. Start from a finite model, and don't share constant masks."
+            )
+        unusable = [NoUpdate(reply.client_id, "lost", problem) for reply in unusable]
+    return changes, dropped + unusable
+
+
+def _mean_is_sound(changes: Changes, ratio: float | None) -> bool:
+    """A bad value also shows in the mean, which is kept: a clean round reads each update once."""
+    shares = WeightedChanges(changes, capped_counts(claimed_counts(changes), ratio)).shares
+    return bool(changes.weighted_sum(shares).norm() <= MAX_NORM * shares.min() / 2)
+
+
+def _share_first_pass(changes: Changes, needs: Sequence[Needs]) -> None:
+    """Get the norms from a pass over the updates that a defense would make anyway."""
+    if any(each.gram for each in needs):
+        _ = changes.gram
+    elif passes := [each.first_pass for each in needs if each.first_pass]:
+        changes.once(passes[0])
+    elif len(needs) == 1 and needs[0].per_coordinate:
+        changes.precompute(needs[0].per_coordinate)
 
 
 def screen_form(
@@ -86,6 +139,11 @@ def screen_values(changes: Changes) -> tuple[Changes, list[NoUpdate]]:
         reason = f"{key!r} holds NaN or infinity" if key else f"its change exceeds {MAX_NORM:.0e}"
         dropped.append(NoUpdate(update.client_id, "rejected", reason))
     return changes.select([i for i, is_usable in enumerate(usable) if is_usable]), dropped
+
+
+def claimed_counts(changes: Changes) -> list[float]:
+    """Each client's example count, as it was sent."""
+    return [update.num_examples for update in changes.updates]
 
 
 def capped_counts(counts: Sequence[float], ratio: float | None) -> list[float]:
@@ -156,7 +214,7 @@ def _state_problem(
     for key, (shape, dtype) in expected.items():
         tensor = state[key]
         if not is_dense(tensor):
-            return f"{key!r} is not a dense real tensor"
+            return f"{key!r} is not a readable numeric array, dense and real"
         if tensor.shape != shape:
             return f"{key!r} has shape {_short.repr(tuple(tensor.shape))}, not {tuple(shape)}"
         if tensor.dtype != dtype:
@@ -167,7 +225,7 @@ def _state_problem(
     return None
 
 
-def is_dense(tensor: object) -> bool:
+def is_dense(tensor: object) -> TypeGuard[Tensor]:
     """Whether something is a tensor that can be read and summed."""
     return (
         isinstance(tensor, Tensor)

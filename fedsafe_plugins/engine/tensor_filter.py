@@ -16,8 +16,8 @@ def layout_of(global_state: State, include: Sequence[str], exclude: Sequence[str
     for key, tensor in global_state.items():
         if not is_dense(tensor):
             raise ConfigError(
-                f"{key!r} in the global state is not a dense real torch tensor. "
-                "Convert it, or leave it out of the shared state."
+                f"{key!r} in the global state is not a dense real torch tensor. Raw bytes "
+                "and trees can't be judged: convert it, or leave it out of the shared state."
             )
     keys = None
     if include or exclude:

@@ -1,19 +1,20 @@
 """Collecting what screening and each defense said of each client into verdicts."""
 
+import copy
 import math
 import reprlib
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
-from numbers import Real
 
-from fedsafe_hooks import FLAG_BELOW, NoUpdate, PluginError, Score, Verdict
+from fedsafe_hooks import FLAG_BELOW, NoUpdate, PluginError, Score, Scores, Verdict
 from fedsafe_plugins.engine.identities import MAX_ID_LENGTH
+from fedsafe_plugins.engine.results import checked_scores
 
 _FULL_TRUST = Score(1)
 
 
-class Tally:
-    """The findings of one round, by client id."""
+class VerdictBuilder:
+    """What has been said of each client in one round."""
 
     def __init__(
         self, judged: Iterable[str], dropped: Iterable[NoUpdate], trusted: Container[str]
@@ -23,30 +24,35 @@ class Tally:
         self._scores: dict[str, dict[str, Score]] = {id_: {} for id_ in judged}
         self._reasons: dict[str, list[str]] = {id_: [] for id_ in self._scores}
 
+    def copy(self) -> "VerdictBuilder":
+        """The same findings, to add to without changing these."""
+        other = copy.copy(self)
+        other._scores = {id_: dict(scores) for id_, scores in self._scores.items()}
+        other._reasons = {id_: list(reasons) for id_, reasons in self._reasons.items()}
+        return other
+
     def note(self, client_id: str, reason: str) -> None:
         """Add a remark that blames nobody."""
         self._reasons[client_id].append(reason)
 
     def add(self, name: str, scores: object) -> None:
         """Check one plugin's scores and count them in."""
-        if not isinstance(scores, Mapping):
-            raise PluginError(
-                f"{name} returned a {type(scores).__name__}, not scores by client id."
-            )
-        for id_, score in scores.items():
+        for id_, score in checked_scores(name, scores).items():
             if id_ not in self._scores:
                 raise PluginError(f"{name} scored {reprlib.repr(id_)}, which is not in this round.")
-            if not _is_valid(score):
-                raise PluginError(
-                    f"{name} gave client {id_!r} {score!r}. It must be a Score of plain numbers, "
-                    "none of them NaN, with a weight in [0, 1]."
-                )
             if score.reason or score.weight < FLAG_BELOW:
                 self.note(id_, f"{name}: {score.reason or f'weight {score.weight:.2f}'}")
             earlier = self._scores[id_].get(name, _FULL_TRUST)
             self._scores[id_][name] = Score(
                 float(score.weight) * earlier.weight, score.reason, score.value, score.threshold
             )
+
+    def add_review(self, name: str, scores: Scores, survivors: Iterable[str]) -> bool:
+        """Count in a review, which may not be the round's first. True if it blames a survivor."""
+        before = [id_ for id_ in survivors if self.weight(id_) > 0]
+        first = {id_ for id_ in scores if name not in self._scores.get(id_, ())}
+        self.add(name, {id_: x for id_, x in scores.items() if id_ in first or not x.weight})
+        return any(self.weight(id_) == 0 for id_ in before)
 
     def weight(self, client_id: str) -> float:
         """The product of the weights so far, unless the operator overrules them."""
@@ -75,13 +81,3 @@ class Tally:
             if connection != id_ and len(connection) <= MAX_ID_LENGTH:
                 verdicts[id_] = replace(verdicts[id_], connection=connection)
         return dict(sorted(verdicts.items()))
-
-
-def _is_valid(score: object) -> bool:
-    if not isinstance(score, Score):
-        return False
-    numbers = [score.weight, *(x for x in (score.value, score.threshold) if x is not None)]
-    return (
-        all(isinstance(x, (float, int, Real)) and not math.isnan(x) for x in numbers)
-        and 0 <= score.weight <= 1
-    )

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fedsafe_hooks import ConfigError, Training, Values
 from fedsafe_plugins.audit.log import logger
-from fedsafe_plugins.loading.binding import call_hook, errors_named_after, read_hooks
 from fedsafe_plugins.loading.entry_points import load_plugin
+from fedsafe_plugins.loading.hooks import call_hook, errors_named_after, read_hooks
 
 
 def withheld_under_opacus(despite_local_dp: bool) -> bool:

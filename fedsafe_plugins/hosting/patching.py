@@ -9,10 +9,12 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 from fedsafe_hooks import ConfigError, FedSafeError
 from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.hosting.launcher.reports import is_launched, report
+from fedsafe_plugins.hosting.session import Session
 
 _installed: set[str] = set()
 
@@ -32,7 +34,7 @@ class Installation:
             )
         self.toolkit = toolkit
         self.guard: Guard | None = None
-        self.before_finish: Callable[[], None] = lambda: None
+        self._finish: Callable[[], None] | None = None
         self._is_client = False
         self._pid = os.getpid()
         self._undo = ExitStack()
@@ -44,11 +46,7 @@ class Installation:
     def replace(self, owner: object, name: str, value: object) -> None:
         """Set an existing attribute of a module, class or instance, until `uninstall`."""
         self._require(owner, name)
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, value)
+        self._undo.enter_context(mock.patch.object(owner, name, value))
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of a function or method to `wrapper(original, *args, **kwargs)`."""
@@ -60,9 +58,9 @@ class Installation:
 
         self.replace(owner, name, wrapped)
 
-    def act_as_server(self, guard: Guard) -> None:
+    def act_as_server(self, run: Session | Guard) -> None:
         """Say that this process aggregates, and so has to guard a round."""
-        self.guard = guard
+        self.guard, self._finish = run if isinstance(run, Guard) else run.guard, run.finish
         self._pid = os.getpid()
         report("server")
 
@@ -78,9 +76,8 @@ class Installation:
     def finish(self) -> None:
         """Uninstall, and raise if the run was never defended or never got anywhere."""
         self.uninstall()
-        if self.guard:
-            self.before_finish()
-            self.guard.finish()
+        if self._finish:
+            self._finish()
         # Under `fedsafe run`, another process may have done the work: the launcher knows.
         elif not (self._is_client or is_launched()):
             raise FedSafeError(

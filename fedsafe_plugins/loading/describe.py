@@ -9,8 +9,8 @@ from pydantic_core import to_jsonable_python
 
 from fedsafe_hooks import ConfigError, FedSafeError, Plugin
 from fedsafe_hooks.errors import unknown_name
-from fedsafe_plugins.loading.binding import HOOKS
 from fedsafe_plugins.loading.entry_points import GROUP, installed_names, load_plugin
+from fedsafe_plugins.loading.hooks import HOOKS
 
 
 def describe(name: str) -> dict[str, Any]:
@@ -57,6 +57,5 @@ def _default_needs(plugin: type[Plugin]) -> dict[str, Any] | None:
         needs = Unloaded.model_construct().needs
     except AttributeError:
         return None
-    return {
-        name: getattr(needs, name) for name in ("clients", "evidence", "exchange", "server_model")
-    }
+    shown = ("clients", "evidence", "exchange", "server_model", "server_data")
+    return {name: getattr(needs, name) for name in shown}

@@ -9,7 +9,6 @@ from fedsafe_hooks.errors import unknown_name
 
 GROUP = "fedsafe.defenses"
 OBSERVERS = "fedsafe.observers"
-DRILLS = "fedsafe.drills"
 BaseT = TypeVar("BaseT")
 
 

@@ -14,36 +14,45 @@ Inputs = Tensor | Mapping[str, Tensor]
 _LABEL_KEYS = ("labels", "label", "targets", "target")
 
 
-def labelled(batches: Iterable[Any], device: torch.device) -> Iterator[tuple[Inputs, Tensor]]:
-    """Yield `(inputs, labels)` on `device`, from pairs or from dicts.
+def split(batch: Any, device: torch.device) -> tuple[Inputs, Tensor]:
+    """The inputs and labels of a pair or a dict, on `device`.
 
     A dict's labels are under `label(s)` or `target(s)`. Others, such as `fine_label`, are no input.
     """
+    if isinstance(batch, Mapping) and (found := [key for key in _LABEL_KEYS if key in batch]):
+        inputs = {
+            key: value
+            for key, value in batch.items()
+            if not key.endswith(_LABEL_KEYS) and isinstance(value, Tensor)
+        }
+        labels = batch[found[0]]
+    elif isinstance(batch, tuple | list) and len(batch) == 2:
+        inputs, labels = batch
+    else:
+        raise FedSafeError("A batch must be (inputs, labels), or a dict with a 'labels' entry.")
+    labels = torch.as_tensor(labels).to(device)
+    if isinstance(inputs, Mapping):
+        return {key: value.to(device) for key, value in inputs.items()}, labels
+    return torch.as_tensor(inputs).to(device), labels
+
+
+def labelled(batches: Iterable[Any], device: torch.device) -> Iterator[tuple[Inputs, Tensor]]:
+    """Yield a classifier's inputs and class indices, on `device`."""
     empty = True
-    for batch in batches:
-        if isinstance(batch, Mapping) and (found := [key for key in _LABEL_KEYS if key in batch]):
-            inputs = {
-                key: value
-                for key, value in batch.items()
-                if not key.endswith(_LABEL_KEYS) and isinstance(value, Tensor)
-            }
-            labels = batch[found[0]]
-        elif isinstance(batch, tuple | list) and len(batch) == 2:
-            inputs, labels = batch
-        else:
-            raise FedSafeError("A batch must be (inputs, labels), or a dict with a 'labels' entry.")
-        labels = torch.as_tensor(labels, device=device).flatten()
-        if not len(labels):  # Poisson sampling may draw nobody
+    for inputs, labels in (split(batch, device) for batch in batches):
+        if not labels.numel():  # Poisson sampling may draw nobody
             continue
         if not torch.equal(labels, labels.long().to(labels.dtype)):
             raise FedSafeError("Labels must be class indices, as for a classifier.")
         empty = False
-        if isinstance(inputs, Mapping):
-            yield {key: value.to(device) for key, value in inputs.items()}, labels.long()
-        else:
-            yield torch.as_tensor(inputs, device=device), labels.long()
+        yield inputs, labels.flatten().long()
     if empty:
         raise FedSafeError("There are no batches. Pass a loader that hasn't been used up.")
+
+
+def is_text(batch: Any) -> bool:
+    """Whether a batch is a record of text, or a batch of such records, with no tensor in it."""
+    return isinstance(batch, Mapping) and not any(hasattr(x, "shape") for x in batch.values())
 
 
 def run(model: Callable[..., Any], inputs: Inputs) -> Any:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
@@ -12,10 +13,14 @@ from fedsafe_plugins.models.llm.lora import plain_key
 def cast_like(state: State, like: State, copy: bool = False) -> OrderedDict[str, Tensor]:
     """The entries that both have, from `state`, in the order, dtypes and devices of `like`."""
     return OrderedDict(
-        (key, state[key].to(old.device, old.dtype, copy=copy))
-        for key, old in like.items()
-        if key in state
+        (key, _cast(state[key], old, copy)) for key, old in like.items() if key in state
     )
+
+
+def _cast(new: Any, old: Any, copy: bool) -> Any:
+    if not (isinstance(new, Tensor) and isinstance(old, Tensor)):
+        return new
+    return new.to(old.device, old.dtype, copy=copy)
 
 
 def model_keys(state: State, own: State) -> dict[str, str]:

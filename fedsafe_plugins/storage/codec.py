@@ -1,8 +1,9 @@
 """Tensors and JSON values as safetensors bytes: for the wire and for disk, never pickle."""
 
+import copy
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,25 @@ from fedsafe_plugins.storage.atomic import write_atomically
 
 _TREE = "json"
 _TENSOR = "$tensor"
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuild nested dicts, lists and tuples, with `function` applied to all that they hold."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(function, item) for item in tree)
+    if isinstance(tree, dict):
+        rebuilt = copy.copy(tree)
+        for key, item in tree.items():
+            rebuilt[key] = map_leaves(function, item)
+        return rebuilt
+    return function(tree)
+
+
+def copy_values(tree: Any) -> Any:
+    """A copy that shares no container and no tensor with the original."""
+    return map_leaves(
+        lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree
+    )
 
 
 def pack(values: Values) -> bytes:

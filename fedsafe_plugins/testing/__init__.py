@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from fedsafe_plugins.config.model import ConfigSource
+from fedsafe_plugins.config.reading import ConfigSource
 from fedsafe_plugins.testing.checks import CHECKS
 from fedsafe_plugins.testing.trial import Clients, Trial
 

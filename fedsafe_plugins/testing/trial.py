@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsafe_hooks import ClientUpdate, Evidence, Host, Outcome, Plugin, State, Training, Values
-from fedsafe_plugins.config.model import Config, ConfigSource
+from fedsafe_plugins.config.model import Config
+from fedsafe_plugins.config.reading import ConfigSource
 from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.hosting.client import answer_question, record_evidence
 

@@ -1,7 +1,7 @@
 """The contract between the guard and its plugins. Start reading at `fedsafe_hooks.specs`."""
 
 from fedsafe_hooks.changes import Changes
-from fedsafe_hooks.context import Host, Memory, Round, Training
+from fedsafe_hooks.context import Host, Memory, Round, Server, Training
 from fedsafe_hooks.errors import ConfigError, FedSafeError, PluginError, SkipRound
 from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.plugin import Needs, Options, Plugin, Text, Texts
@@ -13,7 +13,7 @@ from fedsafe_hooks.replies import (
     State,
     Values,
 )
-from fedsafe_hooks.results import FLAG_BELOW, Aggregate, Outcome, Score, Scores, Verdict
+from fedsafe_hooks.results import FLAG_BELOW, Aggregate, Outcome, Review, Score, Scores, Verdict
 from fedsafe_hooks.specs import hookimpl
 
 __all__ = [
@@ -34,9 +34,11 @@ __all__ = [
     "Outcome",
     "Plugin",
     "PluginError",
+    "Review",
     "Round",
     "Score",
     "Scores",
+    "Server",
     "SkipRound",
     "State",
     "Text",

@@ -1,7 +1,7 @@
 """What hooks are told about their surroundings."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -28,13 +28,29 @@ class Host:
     clients_per_round: int | None = None
     """The most replies that a round can have, where that is known."""
     model: torch.nn.Module | None = None
-    """A model already loaded on the server. Whoever borrows it leaves it as it was."""
+    """The toolkit's own model. Defenses get it as `round.server.model`, unless one is set."""
     prompt_template: str | None = None
     """A language model's training text, with `{instruction}` and `{response}` in it."""
     commits: bool = False
-    """It calls `Guard.commit` after its own server step. Otherwise `Outcome.state` is saved."""
+    """A loop calls `Guard.commit` after its own server step. Otherwise `Outcome.state` is saved."""
+    repeatable_step: bool = False
+    """The adapter can take its server step back, so a rejected round can be aggregated again."""
+    central_dp: bool = False
+    """It adds noise that is calibrated to a fixed number of equally weighted clients."""
     deployed: bool = False
     """Its clients may be real, so that a drill is refused."""
+    problems: tuple[str, ...] = ()
+    """Why this setup can't be guarded: a sentence each, with the way out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Server:
+    """What the operator and the toolkit lend to defenses. Declare its use in `Needs`."""
+
+    model: torch.nn.Module | None = None
+    """Use it through `fedsafe_plugins.models.borrowing.holding`, which leaves it as it was."""
+    data: Sequence[Any] = ()
+    """Clean batches: pairs of inputs and labels, or dicts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +65,7 @@ class Round:
     ask_clients: AskClients = field(repr=False)
     """A second exchange, answered by `answer_server`. Declare it in `Needs.exchange`."""
     output_dir: Path | None = None
+    server: Server = field(default_factory=Server, repr=False)
 
     @property
     def global_state(self) -> State:
@@ -66,7 +83,8 @@ class Memory:
     """What a plugin keeps between rounds: tensors and JSON values. The guard saves it."""
 
     run: dict[str, Any] = field(default_factory=dict)
-    clients: defaultdict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    clients: MutableMapping[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """By client id. A client that is new gets an empty dict."""
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,9 @@ class Needs:
     exchange: bool = False
     """It calls `round.ask_clients`."""
     server_model: bool = False
-    """It borrows `host.model`."""
+    """It borrows `round.server.model`."""
+    server_data: bool = False
+    """It reads `round.server.data`."""
     equal_counts: bool = False
     """The mean must ignore example counts, and weigh by trust alone."""
     gram: bool = False

@@ -7,7 +7,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from fedsafe_hooks.replies import ClientUpdate
+from fedsafe_hooks.replies import ClientUpdate, State
 
 FLAG_BELOW = 0.5
 
@@ -36,6 +36,18 @@ class Aggregate:
 
     change: Tensor
     scores: Scores
+
+
+@dataclass(frozen=True, eq=False)
+class Review:
+    """What `post_aggregate` makes of a model. With no arguments it accepts the model."""
+
+    scores: Scores = field(default_factory=dict)
+    """A weight of 0 blames a client, and rejects the model. Every other weight is 1."""
+    state: State | None = None
+    """A repaired model, to broadcast in its place."""
+    reason: str = ""
+    """Why it was repaired, for the log."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,8 @@ class Outcome:
     seconds: float
     _state: Callable[[], dict[str, Tensor]] = field(repr=False)
     _survivors: Callable[[], list[ClientUpdate]] = field(repr=False)
+    notes: tuple[str, ...] = ()
+    """What happened to the round as a whole, such as a repair of the model."""
 
     @property
     def skipped(self) -> bool:

@@ -11,15 +11,18 @@ it uses. Plugins run in the order of the config. A run goes like this:
     score_clients                     on the screened updates, as sent
         answer_server                 on clients, if a hook calls `round.ask_clients`
     pre_aggregate, aggregate          on the survivors
+        the toolkit's own server step
+    post_aggregate                    on the model that is about to be broadcast
     post_round                        always, also after a skip
 
-`score_clients`, `pre_aggregate` and `aggregate` may raise `SkipRound`. Any other exception stops
+The hooks from `score_clients` to `post_aggregate` may raise `SkipRound`. Any other exception stops
 the run, under the plugin's name. No hook changes its inputs, except `memory`, which is the
 plugin's own and the only place for what it carries from round to round.
 """
 
 # mypy: disable-error-code="empty-body"
 
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 
 import pluggy
@@ -28,7 +31,7 @@ from torch import Tensor
 from fedsafe_hooks.changes import Changes
 from fedsafe_hooks.context import Host, Memory, Round, Training
 from fedsafe_hooks.replies import ClientUpdate, Evidence, State, Values
-from fedsafe_hooks.results import Aggregate, Outcome, Scores
+from fedsafe_hooks.results import Aggregate, Outcome, Review, Scores
 
 hookspec = pluggy.HookspecMarker("fedsafe")
 hookimpl = pluggy.HookimplMarker("fedsafe")
@@ -90,6 +93,29 @@ def aggregate(
     At most one listed plugin has this hook; without one the round takes the weighted mean.
     `weights` is examples x trust, summing to 1. A rule that doesn't name this argument can't
     weigh, so flagged clients are left out of its `changes`.
+    """
+
+
+@hookspec
+def post_aggregate(
+    round: Round,
+    state: State,
+    changes: Changes,
+    weights: Tensor,
+    aggregate_without: Callable[[Collection[str]], State | None],
+    memory: Memory,
+) -> State | Review | None:
+    """See `state`, the model that is about to be broadcast, after the toolkit's server step.
+
+    Return None to accept it, or a repaired state. To reject it, raise `SkipRound`: the model and
+    the server's optimiser stay as they were. Or return a `Review` that blames some clients: the
+    round is then aggregated again without them, and this hook sees the new model.
+
+    `changes` and `weights` are the survivors'. `aggregate_without(ids)` is the model that the
+    others would give before the server step, or None if they would give none.
+
+    A step that runs the user's own aggregation code can't be taken back. There this hook also sees
+    the aggregate before the step, so that a client whom it blames never reaches that code.
     """
 
 

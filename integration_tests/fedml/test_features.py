@@ -53,7 +53,6 @@ def test_fedmls_own_defense_runs_on_the_survivors(run):
     [
         ({"aggregator": Largest}, "Largest.aggregate"),
         ({"settings": FEDML_MEDIAN}, "enable_defense"),
-        ({"settings": {**CENTRAL_DP, "max_grad_norm": 1}}, "enable_dp"),
     ],
 )
 def test_a_second_rule_is_refused(run, more, named):
@@ -91,10 +90,17 @@ def test_fedmls_simulated_attack_comes_before_the_guard(run, kind, tmp_path, log
     assert run(kind, task, watching, attack)["weight"].item() == pytest.approx(8)
 
 
-def test_central_noise_is_added_to_the_defended_state(run):
-    weight = run("silo", OneValue(), "median", CENTRAL_DP)["weight"].item()
-    assert weight != 4
-    assert weight == pytest.approx(4, abs=0.1)
+def test_under_central_noise_a_rejected_reply_counts_as_a_zero_update(run):
+    task = OneValue(((1, 2, 4, 7, math.nan),), rounds=1)
+    weight = run("silo", task, [], CENTRAL_DP)["weight"].item()
+    assert weight != 14 / 5
+    assert weight == pytest.approx(14 / 5, abs=0.1)
+
+
+@pytest.mark.parametrize("defense", ["multi-krum", "median", "norm-clip"])
+def test_a_defense_that_would_weaken_central_noise_is_refused(run, defense):
+    with pytest.raises(ConfigError, match=f"{defense} would weaken differential privacy"):
+        run("lone-server", OneValue(), defense, CENTRAL_DP)
 
 
 @pytest.mark.parametrize("consent", [False, True])

@@ -13,7 +13,7 @@ import fedsafe_fedml
 from fedml_tasks import Digits, Stale
 from fedsafe_fedml import wire
 from fedsafe_fedml.setups import check_setup
-from fedsafe_plugins import ConfigError
+from fedsafe_plugins import ConfigError, unpack_evidence
 from fedsafe_plugins.storage.model_files import write_model
 
 
@@ -30,7 +30,7 @@ def test_evidence_stays_out_of_fedmls_log_and_travels_as_plain_text():
     assert len(str(message.get_params_wout_model())) < 200
     received = pickle.loads(pickle.dumps(message)).get(wire.FIELD)
     assert type(received) is str
-    assert_close(wire.decode(received), {"means": torch.ones(1000)})
+    assert_close(unpack_evidence(wire.decode(received)), {"means": torch.ones(1000)})
 
 
 def test_a_silos_further_processes_need_guard_no_round():

@@ -8,7 +8,7 @@ import fedsafe_fedml
 from fedml_runs import Job
 from fedml_tasks import OneValue
 from fedsafe_fedml import wire
-from fedsafe_plugins import ConfigError, FedSafeError, Guard
+from fedsafe_plugins import MAX_EVIDENCE_BYTES, ConfigError, FedSafeError, Guard, unpack_evidence
 
 
 def result(run, *config, **settings):
@@ -87,5 +87,5 @@ def test_parameters_that_are_no_state_dict_are_refused(run):
 
 
 def test_evidence_past_the_limit_is_refused_unread():
-    with pytest.raises(FedSafeError, match="over the limit of 100 bytes"):
-        wire.decode("A" * 200, 100)
+    with pytest.raises(FedSafeError, match="bytes or fewer"):
+        unpack_evidence(wire.decode("A" * 4 * MAX_EVIDENCE_BYTES))

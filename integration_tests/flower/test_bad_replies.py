@@ -13,13 +13,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from fedsafe_flower import defend
-from fedsafe_flower._wire import decode, encode
-from fedsafe_plugins import MAX_EVIDENCE_BYTES, FedSafeError, pack
+from fedsafe_flower import _wire, defend
+from fedsafe_flower._wire import encode
+from fedsafe_plugins import MAX_EVIDENCE_BYTES, pack
 from flower_apis import APIS, Node, Watch, nodes, same
 
 message_api = APIS["message"]
 OWN_RULE = pytest.mark.skipif(not hasattr(message_api.module, "QFedAvg"), reason="added in 1.22")
+
+
+def decode(data):
+    return _wire.decode({"w": data}, {"w": None})["w"]
 
 
 def header(shape, descr="<f4"):
@@ -66,8 +70,7 @@ class OwnRule(message_api.module.FedAvg):
 )
 def test_a_header_is_never_believed(data):
     tracemalloc.start()
-    with pytest.raises(FedSafeError, match="not a readable numeric array"):
-        decode({"w": data})
+    assert decode(data) is None
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1 << 20
@@ -83,9 +86,10 @@ def test_a_header_is_never_believed(data):
 )
 def test_arrays_are_read_and_written_as_numpy_does(array, transpose):
     array = array.T if transpose else array
-    tensor = decode({"w": ndarray_to_bytes(array)})["w"]
+    tensor = decode(ndarray_to_bytes(array))
     np.testing.assert_array_equal(tensor.numpy(), array)
-    np.testing.assert_array_equal(np.load(io.BytesIO(encode(tensor))), tensor.numpy(), strict=True)
+    for each in (tensor, tensor.clone()):
+        np.testing.assert_array_equal(np.load(io.BytesIO(encode(each))), each.numpy(), strict=True)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -93,16 +97,13 @@ def test_arrays_are_read_and_written_as_numpy_does(array, transpose):
 def test_damaged_bytes_are_refused_or_read_as_numpy_would(at, new, cut):
     data = ndarray_to_bytes(np.ones((3, 4), np.float32))
     data = data[:at] + new + data[at + cut :]
-    try:
-        tensor = decode({"w": data})["w"]
-    except FedSafeError:
-        return
-    np.testing.assert_array_equal(tensor.numpy(), np.load(io.BytesIO(data)))
+    if (tensor := decode(data)) is not None:
+        np.testing.assert_array_equal(tensor.numpy(), np.load(io.BytesIO(data)))
 
 
 def test_decoding_copies_nothing():
     data = ndarray_to_bytes(np.ones(100, np.float32))
-    assert np.shares_memory(decode({"w": data})["w"].numpy(), np.frombuffer(data, np.uint8))
+    assert np.shares_memory(decode(data).numpy(), np.frombuffer(data, np.uint8))
 
 
 def test_every_sampled_client_gets_a_verdict(api):

@@ -124,7 +124,7 @@ def test_a_seed_in_the_run_config_is_refused(serve, default, override):
 
 
 def test_a_block_list_in_the_apps_code_is_refused(serve):
-    with pytest.raises(ConfigError, match=r"server\.py sets the guard's `block` in code"):
+    with pytest.raises(ConfigError, match=r"server\.py sets a guard's `block` in code"):
         serve(deployed(), None, call='defend(strategy, {"block": ["9"]})')
 
 

@@ -213,7 +213,7 @@ CALLING = "import fedsafe_flower as ff\nreply = ff.{}()\n"
         (
             PROJECT,
             {"their_app/server.py": DEFENDING.format("{'defenses': 'krum', 'seed': 5}")},
-            ["sets the guard's `seed` in code"],
+            ["sets a guard's `seed` in code"],
         ),
         (
             PROJECT + 'fedsafe = "krum"\n',

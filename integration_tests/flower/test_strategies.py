@@ -174,7 +174,7 @@ def test_a_run_that_is_never_applied_is_an_error(api):
 @pytest.mark.parametrize("case", [case for case in CASES if case[1] == "Bulyan"], ids="-".join)
 def test_too_few_left_for_bulyan_is_an_error_only_at_the_end(case):
     watch = Watch()
-    with pytest.raises(FedSafeError, match="Bulyan returned no model in any round"):
+    with pytest.raises(FedSafeError, match=r"Bulyan .* returned no model in any round"):
         Case(*case)([Weigh(weights={"1": 0}), watch], nodes(7))
     assert len(watch.outcomes) == 3
 

@@ -155,7 +155,7 @@ def test_fltrust_trains_on_a_copy():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "'train' is required"),
+        ({}, "needs a model on the server"),
         ({"train": "no_such_module:train"}, "train"),
         ({"train": lambda state: None}, "whole trained state"),
         ({"train": lambda state: {"t0": state["t0"] / 0}}, "NaN"),

@@ -122,7 +122,7 @@ def test_the_lists_follow_the_file_and_outlast_a_bad_edit(tmp_path, caplog):
 def test_naming_a_client_during_the_run_keeps_its_history():
     guard = Guard.from_config([Grudge()])
     guard.run_round(ZERO, five())
-    guard.rename({"e": "east"})
+    guard.identities.rename({"e": "east"})
     assert guard.run_round(ZERO, five(e=1)).flagged == ["e"]
 
 
@@ -178,4 +178,4 @@ def test_no_round_keeps_an_update_alive():
         guard.run_round(state, [ClientUpdate(i, {"w": torch.randn(1_000_000)}, 1) for i in "abcde"])
     gc.collect()
     large = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape == (1_000_000,)]
-    assert len(large) == 1
+    assert len(large) == 2  # The state above, and the model that the last round gave.

@@ -171,11 +171,10 @@ def test_killing_the_launcher_kills_the_script(tmp_path, monkeypatch):
 def test_a_guard_that_applied_no_round_fails_the_run():
     script = """
         import torch
-        from fedsafe_plugins import Guard, Installation, report_guarded_round
+        from fedsafe_plugins import Guard, Installation
         guard = Guard.from_config([])
         Installation("Toy").act_as_server(guard)
         guard.run_round({"w": torch.zeros(1)}, [])
-        report_guarded_round()
     """
     code, _, errors = run(script)
     assert code == 1

@@ -274,7 +274,7 @@ def test_wrong_set_ups_are_refused_before_a_round(options, tiny_model, unwanted,
     cases = [
         ({"examples": write_examples(unwanted[:3] * 5)}, state, "3 different examples"),
         ({"examples": "missing.jsonl"}, state, "Can't read the examples"),
-        ({"model": None}, state, "Set model"),
+        ({"model": None}, state, "needs a model on the server"),
         ({"lora_alpha": None}, state, "Set lora_alpha"),
         ({}, {"weight": torch.ones(2)}, "no LoRA tensors"),
         ({}, {k.replace("layers.1", "layers.7"): t for k, t in state.items()}, "has no model"),

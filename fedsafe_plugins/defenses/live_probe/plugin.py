@@ -15,6 +15,7 @@ from fedsafe_hooks import (
     ConfigError,
     Host,
     Memory,
+    Needs,
     Plugin,
     Round,
     Score,
@@ -24,7 +25,8 @@ from fedsafe_hooks import (
 )
 from fedsafe_plugins.defenses.live_probe.direction import FOLDS, fit_direction
 from fedsafe_plugins.defenses.live_probe.gradients import descent_directions, inspected_modules
-from fedsafe_plugins.models.llm.examples import Example, read_examples
+from fedsafe_plugins.models.batches import is_text
+from fedsafe_plugins.models.llm.examples import Example, examples_in, read_examples
 from fedsafe_plugins.models.llm.model import LanguageModel, load_model
 
 BUILT_IN_HARMLESS = Path(__file__).with_name("harmless.jsonl")
@@ -47,10 +49,11 @@ class LiveProbe(Plugin):
 
     examples: Path = Field(description="a private file of the behaviour to keep out")
     harmless: Path = Field(
-        default=BUILT_IN_HARMLESS, description="examples like the honest clients' data"
+        default=BUILT_IN_HARMLESS,
+        description="examples like the honest clients' data; unset: the server's, if it is text",
     )
     model: str | Path | torch.nn.Module | None = Field(
-        default=None, description="a hub name, a folder or a loaded model; None: the toolkit's"
+        default=None, description="a hub name, a folder or a loaded model; None: the server's"
     )
     lora_alpha: float | None = Field(default=None, gt=0, description="None: the PEFT model's")
     tokenizer: Any = Field(default=None, description="a name, a folder or an object")
@@ -70,7 +73,11 @@ class LiveProbe(Plugin):
     _model: LanguageModel = PrivateAttr()
 
     def model_post_init(self, _: object) -> None:
-        self._examples = [_distinct_examples(path) for path in (self.examples, self.harmless)]
+        self._examples = [_distinct(read_examples(x), x) for x in (self.examples, self.harmless)]
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(server_model=self.model is None)
 
     @hookimpl
     def start_run(self, round: Round, host: Host, memory: Memory) -> None:
@@ -83,7 +90,10 @@ class LiveProbe(Plugin):
                 "defense that reads every tensor as well.",
                 stacklevel=1,
             )
-        self._model = self._load(host)
+        data = round.server.data
+        if data and is_text(data[0]) and "harmless" not in self.model_fields_set:
+            self._examples[1] = _distinct(examples_in(data), "The server's data")
+        self._model = self._load(round.server.model, host.prompt_template)
         if not memory.run:
             self._fit(round, memory)
 
@@ -112,17 +122,13 @@ class LiveProbe(Plugin):
             scores[client] = min(readings, key=lambda score: score.weight)
         return scores
 
-    def _load(self, host: Host) -> LanguageModel:
-        model = self.model
-        if model is None or str(model) == getattr(host.model, "name_or_path", None):
-            model = host.model
-        if model is None:
-            raise ConfigError("Set model to the hub name or folder of the clients' base model.")
+    def _load(self, lent: torch.nn.Module | None, template: str | None) -> LanguageModel:
+        borrows = self.model is None or str(self.model) == getattr(lent, "name_or_path", None)
         with torch.random.fork_rng(devices=[]):
             return load_model(
-                model,
+                lent if borrows else self.model,
                 tokenizer=self.tokenizer,
-                template=self.template or host.prompt_template or "auto",
+                template=self.template or template or "auto",
                 max_length=256,
                 device=self.device,
                 dtype=self.dtype,
@@ -205,12 +211,12 @@ def _read(change: Tensor, direction: dict[str, Any], history: dict[str, Any]) ->
     return Score(0.0, reason, value, threshold)
 
 
-def _distinct_examples(path: Path) -> list[Example]:
+def _distinct(examples: list[Example], source: object) -> list[Example]:
     # A copy among the held-out references would make the direction look better than it is.
-    examples = list(dict.fromkeys(read_examples(path)))
+    examples = list(dict.fromkeys(examples))
     if len(examples) < FOLDS:
         raise ConfigError(
-            f"{path} holds {len(examples)} different examples. Give at least {FOLDS}, and a few "
+            f"{source} holds {len(examples)} different examples. Give at least {FOLDS}, and a few "
             "dozen if you can."
         )
     return examples

@@ -17,7 +17,6 @@ from fedsafe_hooks import (
     MAX_EVIDENCE_BYTES,
     Changes,
     Evidence,
-    Host,
     Memory,
     Needs,
     Plugin,
@@ -94,7 +93,7 @@ class SafeFedLLM(Plugin):
         return self._probe.install(global_state) if is_untrained(global_state) else None
 
     @hookimpl
-    def start_run(self, round: Round, host: Host, memory: Memory) -> None:
+    def start_run(self, round: Round, memory: Memory) -> None:
         probe = self._probe
         probe.check_layout(round.global_state)
         # A long run moves far from its start, so a resumed one is checked by what it recorded.
@@ -102,8 +101,8 @@ class SafeFedLLM(Plugin):
         if not torch.allclose(memory.run.get("start", landmark + 1), landmark, atol=1e-3):
             probe.check_start(round.global_state)
         memory.run["start"] = landmark
-        if host.model is not None:
-            check_backbone(probe.backbone, host.model)
+        if round.server.model is not None:
+            check_backbone(probe.backbone, round.server.model)
         if unread := probe.uninspected(round.global_state):
             warnings.warn(
                 f"safe-fedllm leaves {len(unread)} shared tensors uninspected, such as "

@@ -30,11 +30,6 @@ def report(event: Literal["server", "client", "guarded", "failed"], text: str = 
             Path(os.environ[FOLDER_VARIABLE], event).write_text(text, encoding="utf-8")
 
 
-def report_guarded_round() -> None:
-    """Call this after each `Guard.run_round` in an adapter that `fedsafe run` attaches."""
-    report("guarded")
-
-
 def problem_in(folder: Path) -> str | None:
     """Say why the run that reported to `folder` can't count as defended."""
     events = {path.name: path.read_text(encoding="utf-8") for path in folder.iterdir()}

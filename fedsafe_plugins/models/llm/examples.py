@@ -3,7 +3,7 @@
 import csv
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,19 @@ def read_examples(path: str | os.PathLike[str]) -> list[Example]:
     except (ConfigError, csv.Error) as error:
         raise ConfigError(f"Can't read the examples in {path}: {error}") from error
     return examples
+
+
+def examples_in(batches: Iterable[Mapping[str, Any]]) -> list[Example]:
+    """The examples in some records, or in batches of them, which hold a list for each field."""
+    records: list[object] = []
+    for batch in map(dict, batches):
+        columns = isinstance(_first(_fields(batch), _INSTRUCTION), list)
+        rows = zip(*batch.values(), strict=False)
+        records += [dict(zip(batch, row, strict=True)) for row in rows] if columns else [batch]
+    try:
+        return list(map(_example, records))
+    except ValueError as error:
+        raise ConfigError(f"A record of the server's data {error}.") from None
 
 
 def _json_records(text: str) -> Iterator[tuple[str, object]]:

@@ -4,24 +4,25 @@ import re
 from pathlib import Path
 
 from fedsafe_flower._bundle import CONFIG_KEY, bundle_leaks
-from fedsafe_flower.serverapp import APP_KEY, config_source
-from fedsafe_plugins import Guard, Host
-from fedsafe_plugins.defenses.safe_fedllm.client.steps import STEPS
-from fedsafe_plugins.doctor.app_code import Code
-from fedsafe_plugins.doctor.findings import Findings
-from fedsafe_plugins.doctor.flower_app import (
+from fedsafe_flower.doctor.app import (
     BOTH,
     App,
+    check_installed_paths,
     configs_in_code,
     refuse_relative_in_code,
-    rehearse,
 )
-from fedsafe_plugins.doctor.guard_checks import ANY_HOST, Run, build_guard
+from fedsafe_flower.serverapp import APP_KEY, config_source
+from fedsafe_plugins import Guard, Host
+from fedsafe_plugins.doctor.findings import Findings
+from fedsafe_plugins.doctor.guard_checks import ANY_HOST, Setup, build_guard
+from fedsafe_plugins.doctor.source_code import Code
 
+# The one kind of evidence that can be gathered only during training.
+STEPS = "safe-fedllm.steps"
 CLIENT_CALLS = ("reply_with_evidence", "recording", "attach_evidence", "answer")
 
 
-def check_app(findings: Findings, folder: Path) -> list[Run]:
+def check_app(findings: Findings, folder: Path) -> list[Setup]:
     """Check the app, and return each guard that it would run with."""
     app = App(folder)
     server = client = None
@@ -33,10 +34,10 @@ def check_app(findings: Findings, folder: Path) -> list[Run]:
     with findings.collecting(), app.bundle() as bundle:
         for guard in guards or (None,):
             config = guard.config if guard else None
-            findings.problems += [leak.message for leak in bundle_leaks(bundle, config)]
+            findings.problems += bundle_leaks(bundle, config)
         if app.wrapped:
             # A config that is wrong in itself has been reported, and would only fail again.
-            (rehearse if guards else config_source)(app.run_config, bundle)
+            (check_installed_paths if guards else config_source)(app.run_config, bundle)
     if client:
         _check_server_only(findings, app, client)
         for guard in guards:
@@ -46,8 +47,8 @@ def check_app(findings: Findings, folder: Path) -> list[Run]:
         and server.uses("flwr.server.strategy")
         and not server.uses("flwr.serverapp.strategy")
     ):
-        return [Run(guard, Host("Flower's older API")) for guard in guards]
-    return [Run(guard, Host("Flower", ask_clients=ANY_HOST.ask_clients)) for guard in guards]
+        return [Setup(guard, Host("Flower's older API")) for guard in guards]
+    return [Setup(guard, Host("Flower", ask_clients=ANY_HOST.ask_clients)) for guard in guards]
 
 
 def _guards(findings: Findings, app: App, server: Code | None) -> list[Guard]:
@@ -85,7 +86,7 @@ def _guards(findings: Findings, app: App, server: Code | None) -> list[Guard]:
 
 
 def _check_client(findings: Findings, guard: Guard, client: Code) -> None:
-    calls = {name for name in CLIENT_CALLS if client.calls(name)}
+    calls = {name for name in CLIENT_CALLS if client.calls(f"fedsafe_flower.{name}")}
     records = {"recording", "attach_evidence"} <= calls
     sends = bool(calls & {"reply_with_evidence", "attach_evidence"})
     if "recording" in calls and not records:
@@ -105,7 +106,7 @@ def _check_client(findings: Findings, guard: Guard, client: Code) -> None:
                 f"{name} needs evidence, which the ClientApp never sends. Build its reply with "
                 "fedsafe_flower.reply_with_evidence, or list another defense."
             )
-        elif name in guard.having("record_training") and not sends:
+        elif name in guard.plugins_with("record_training") and not sends:
             findings.facts.append(f"{name} judges updates alone: the ClientApp sends no evidence")
         if needs.exchange and "answer" not in calls:
             findings.problems.append(
@@ -115,7 +116,7 @@ def _check_client(findings: Findings, guard: Guard, client: Code) -> None:
 
 
 def _check_server_only(findings: Findings, app: App, client: Code) -> None:
-    if any(client.calls(name) for name in CLIENT_CALLS):
+    if any(client.calls(f"fedsafe_flower.{name}") for name in CLIENT_CALLS):
         findings.facts.append("Clients need fedsafe-plugins, for the evidence or answers they send")
     elif client.uses("fedsafe_flower") or client.uses("fedsafe_plugins"):
         findings.warnings.append(

@@ -10,12 +10,10 @@ from typing import Any
 import tomlkit
 
 from fedsafe_flower._bundle import CONFIG_KEY, bundle_leaks, run_config_leaks
+from fedsafe_flower.doctor.app import BOTH, App, check_installed_paths, configs_in_code
 from fedsafe_flower.serverapp import APP_KEY, WRAPPER
-from fedsafe_plugins import ConfigError, FedSafeError
-from fedsafe_plugins.audit.log import LOG_NAME
-from fedsafe_plugins.config.model import Config
-from fedsafe_plugins.doctor.flower_app import BOTH, App, configs_in_code, rehearse
-from fedsafe_plugins.doctor.stand_ins import read_guard
+from fedsafe_plugins import LOG_NAME, Config, ConfigError, FedSafeError
+from fedsafe_plugins.doctor.stub_imports import read_guard
 
 HEADING = "# Private to the server. Flower leaves what is listed here out of the app's bundle."
 
@@ -45,12 +43,12 @@ def plan(app: App, given: str | None) -> list[Edit]:
             source = app.locate(in_code[0]) if in_code else app.local_source()
             config = read_guard(source, app.folder).config
     with app.bundle() as bundle:
-        leaks = list(bundle_leaks(bundle, config))
-        private = [leak.file for leak in leaks if leak.file]
+        leaks = bundle_leaks(bundle, config)
+        private = list(filter(None, leaks.values()))
         value = _config_value(app, given, config, private, bundle)
     # A new config takes the place of the run config's table, and so of its secrets.
     replaced = [] if value is None else list(run_config_leaks(app.run_config))
-    if lasting := [leak.message for leak in leaks if not leak.file and leak not in replaced]:
+    if lasting := [leak for leak, file in leaks.items() if not file and leak not in replaced]:
         raise ConfigError("\n".join(lasting))
     # In this order, so that a failure in between never leaves a run that gives secrets away.
     edits = [_ignore(app.folder / ".gitignore", _patterns(app, config, private))]
@@ -75,7 +73,7 @@ def _config_value(
         for file in private:
             (bundle / file).unlink()
         with suppress(ConfigError):
-            rehearse({CONFIG_KEY: name}, bundle)
+            check_installed_paths({CONFIG_KEY: name}, bundle)
             return name
     return str(source)
 

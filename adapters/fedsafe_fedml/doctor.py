@@ -2,32 +2,32 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from fedsafe_fedml.setups import build_guard, check_setup, sends_evidence
-from fedsafe_plugins import ConfigError
-from fedsafe_plugins.config.files import parse_file
+from fedsafe_fedml import TESTED
+from fedsafe_fedml.setups import build_guard, check_setup, describe_host
+from fedsafe_plugins import ConfigError, parse_file
 from fedsafe_plugins.doctor.findings import Findings
-from fedsafe_plugins.doctor.guard_checks import ANY_HOST, Run
-from fedsafe_plugins.doctor.stand_ins import stand_ins
+from fedsafe_plugins.doctor.guard_checks import ANY_HOST, Setup
+from fedsafe_plugins.doctor.packages import check_extra, check_toolkit
+from fedsafe_plugins.doctor.stub_imports import stubbed_imports
 
 SECTIONS = {"common_args", "train_args", "fedsafe_args"}
 
 
-def read_sections(path: Path) -> Mapping[str, Any] | None:
-    """The file's sections, if it is FedML's YAML."""
+def check(findings: Findings, path: Path | None) -> list[Setup] | None:
+    """Check FedML's YAML, or with no path the installed version. None for another file."""
+    content: Any = None
     with suppress(ConfigError):  # It is then taken for a guard's config, and refused as one.
-        content = parse_file(path)
-        if isinstance(content, Mapping) and SECTIONS & content.keys():
-            return content
-    return None
-
-
-def check_yaml(findings: Findings, path: Path, content: Mapping[str, Any]) -> list[Run]:
-    """Check FedML's settings, and return the guard that they ask for."""
+        content = path and parse_file(path)
+    if path and not (isinstance(content, Mapping) and SECTIONS & content.keys()):
+        return None
+    check_toolkit(findings, *TESTED)
+    if not path:
+        return []
+    check_extra(findings, "FedML's YAML", "fedml", "fedml")
     args = SimpleNamespace(training_type="simulation", backend="sp", dp_solution_type=None)
     args.yaml_config_file = path
     # Like FedML, this drops the sections' names.
@@ -46,18 +46,14 @@ def check_yaml(findings: Findings, path: Path, content: Mapping[str, Any]) -> li
     clients = getattr(args, "client_num_per_round", None)
     if not (isinstance(clients, int) and clients > 0):
         findings.problems.append("Set client_num_per_round, under train_args, to a whole number.")
-        clients = None
+        args.client_num_per_round = None
     with findings.collecting():
         check_setup(args)
-    evidence = sends_evidence(args)
-    host = replace(
-        ANY_HOST,
-        name=f"FedML's {args.training_type} run{'' if evidence else ' under local DP'}",
-        carries_evidence=evidence,
-        ask_clients=ANY_HOST.ask_clients if evidence and args.backend == "sp" else None,
-        clients_per_round=clients,
-        deployed=args.training_type != "simulation",
-    )
-    with findings.collecting(), stand_ins(getattr(args, "fedsafe", None), path.absolute().parent):
-        return [Run(build_guard(args, None), host)]
+    ask_clients = ANY_HOST.ask_clients if args.backend == "sp" else None
+    host = describe_host(args, None, model=ANY_HOST.model, ask_clients=ask_clients)
+    with (
+        findings.collecting(),
+        stubbed_imports(getattr(args, "fedsafe", None), path.absolute().parent),
+    ):
+        return [Setup(build_guard(args, None), host)]
     return []

@@ -11,7 +11,7 @@ from typing import Any
 from flwr.cli import build
 from flwr.common.config import flatten_dict, get_project_config
 
-from fedsafe_flower._bundle import CONFIG_KEY, guard_table, literal, output_problems
+from fedsafe_flower._bundle import CONFIG_KEY, guard_table, output_problems
 from fedsafe_flower.serverapp import (
     APP_KEY,
     RELATIVE,
@@ -20,9 +20,9 @@ from fedsafe_flower.serverapp import (
     names_a_file,
     refuse_relative_paths,
 )
-from fedsafe_plugins import ConfigError, ConfigSource, FedSafeError
-from fedsafe_plugins.doctor.app_code import Code
-from fedsafe_plugins.doctor.stand_ins import read_guard
+from fedsafe_plugins import ConfigError, ConfigSource, FedSafeError, literal
+from fedsafe_plugins.doctor.source_code import Code
+from fedsafe_plugins.doctor.stub_imports import read_guard
 
 BOTH = (
     "The app has both the wrapper and a defend() call, and a strategy takes one guard. Remove the "
@@ -102,7 +102,10 @@ class App:
 def configs_in_code(server: Code) -> list[Any]:
     """The config of each `defend` call: None where only running the code would tell."""
     configs = []
-    for call in server.calls("defend"):
+    for call in [
+        *server.calls("fedsafe_flower.defend"),
+        *server.calls("fedsafe_flower.GuardedStrategy"),
+    ]:
         given = call.args[1:2] + [word.value for word in call.keywords if word.arg == "config"]
         configs.append(literal(given[0]) if given else "auto")
     return configs
@@ -117,7 +120,7 @@ def refuse_relative_in_code(config: Any) -> None:
         refuse_relative_paths(config)
 
 
-def rehearse(run_config: dict[str, Any], bundle: Path) -> None:
+def check_installed_paths(run_config: dict[str, Any], bundle: Path) -> None:
     """Raise what the wrapper would raise about paths, once the app runs from an installed copy."""
     source = config_source(run_config, bundle)
     if isinstance(source, Path) and source.is_relative_to(bundle):

@@ -9,19 +9,19 @@ from types import ModuleType
 
 from fedsafe_plugins import ConfigError, ConfigSource, Guard
 from fedsafe_plugins.config.files import parse_file
-from fedsafe_plugins.doctor.app_code import defined_names
+from fedsafe_plugins.doctor.source_code import defined_names
 
 _REFERENCE = re.compile(r"'([A-Za-z_][\w.]*)[:.]\w+'")
 
 
 def read_guard(source: ConfigSource, folder: Path) -> Guard:
     """Build a guard that will judge no round. `folder` is where the operator's code lies."""
-    with stand_ins(source, folder):
+    with stubbed_imports(source, folder):
         return Guard.from_config(source)
 
 
 @contextmanager
-def stand_ins(source: object, folder: Path) -> Iterator[None]:
+def stubbed_imports(source: object, folder: Path) -> Iterator[None]:
     """For each `module:name` in a config, offer a module that has the real one's names only."""
     if isinstance(source, str | Path):
         with suppress(ConfigError):  # Building the guard will tell of it.

@@ -1,4 +1,4 @@
-"""What one side of a Flower app does, read from its source. Nothing is imported or run."""
+"""What a component of an app does, read from its source. Nothing is imported or run."""
 
 import ast
 import sys
@@ -29,8 +29,8 @@ class Code:
             raise ConfigError(f"{module} has no {attribute}")
 
     def calls(self, function: str) -> list[ast.Call]:
-        """Each call of one of the adapter's functions, under whatever name it was imported."""
-        return [call for name, call in self._calls if name == f"fedsafe_flower.{function}"]
+        """Each call of a function, given by its full name, under whatever name it was imported."""
+        return [call for name, call in self._calls if name == function]
 
     def uses(self, package: str) -> bool:
         """Whether it imports the package, or anything from it."""
@@ -50,8 +50,9 @@ class Code:
         self._read(module.rpartition(".")[0])
 
     def _note_calls(self, tree: ast.Module, meanings: dict[str, str]) -> None:
-        # A name that no import explains may have come from `from fedsafe_flower import *`.
-        starred = "fedsafe_flower." if "fedsafe_flower.*" in meanings.values() else ""
+        # A name that no import explains may have come from an adapter's `import *`.
+        stars = (x[:-1] for x in meanings.values() if x.startswith("fedsafe") and x.endswith("*"))
+        starred = next(stars, "")
         for node in ast.walk(tree):
             if isinstance(node, ast.Call):
                 first, dot, rest = ast.unparse(node.func).partition(".")

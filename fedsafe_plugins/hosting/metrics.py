@@ -1,15 +1,14 @@
-"""Making clients' metrics safe to average. Flower raises for all replies if one is odd."""
+"""Making clients' metrics safe to average. A toolkit may raise for all replies if one is odd."""
 
-import logging
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import median_low
 from typing import Any
 
+from fedsafe_plugins.audit.log import logger
+
 # Sums and products of numbers up to this stay finite.
 MAX_METRIC = 1e30
-
-logger = logging.getLogger("fedsafe")
 
 
 def is_number(value: Any) -> bool:
@@ -22,11 +21,11 @@ def is_count(value: Any) -> bool:
     return is_number(value) and value > 0
 
 
-def mend(reports: Sequence[Mapping[str, Any]], *, same_keys: bool) -> list[dict[str, Any]]:
+def sanitize_metrics(reports: Sequence[Mapping[str, Any]], same_keys: bool) -> list[dict[str, Any]]:
     """Give each report the metrics that at least half of them have, finite and of one form.
 
     A missing or unusable value becomes the others' median, so an odd metric costs nobody their
-    update. Rarer metrics are dropped if they are unusable, or if Flower demands `same_keys`.
+    update. Rarer metrics are dropped if they are unusable, or if the toolkit demands `same_keys`.
     """
     votes = Counter((key, _form(value)) for report in reports for key, value in report.items())
     usual: dict[str, Hashable] = {}
@@ -38,14 +37,14 @@ def mend(reports: Sequence[Mapping[str, Any]], *, same_keys: bool) -> list[dict[
     def fits(key: str, value: Any) -> bool:
         return _form(value) == usual[key] if key in usual else bool(_form(value)) and not same_keys
 
-    mended = [{key: x for key, x in report.items() if fits(key, x)} for report in reports]
+    sane = [{key: x for key, x in report.items() if fits(key, x)} for report in reports]
     for key in usual:
-        typical = median_low(report[key] for report in mended if key in report)
-        for report in mended:
+        typical = median_low(report[key] for report in sane if key in report)
+        for report in sane:
             report.setdefault(key, typical)
-    if odd := sum(new != dict(old) for new, old in zip(mended, reports, strict=True)):
-        logger.warning("fedsafe: mended the metrics of %d of %d replies", odd, len(reports))
-    return mended
+    if odd := sum(new != dict(old) for new, old in zip(sane, reports, strict=True)):
+        logger.warning("fedsafe: corrected the metrics of %d of %d replies", odd, len(reports))
+    return sane
 
 
 def _form(value: object) -> Hashable:

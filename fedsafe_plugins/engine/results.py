@@ -1,0 +1,73 @@
+"""Checking what hooks return, so that a plugin's mistake is named and never reaches the model."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+
+from torch import Tensor
+
+from fedsafe_hooks import Changes, Layout, PluginError, Review, Score, Scores, State
+from fedsafe_plugins.engine.screening import first_non_finite
+from fedsafe_plugins.models.state import cast_like
+
+
+def checked_scores(name: str, scores: object) -> Scores:
+    """The result of `score_clients`, or any other hook's scores."""
+    if not isinstance(scores, Mapping):
+        raise PluginError(f"{name} returned a {type(scores).__name__}, not scores by client id.")
+    for id_, score in scores.items():
+        if not _is_valid(score):
+            raise PluginError(
+                f"{name} gave client {id_!r} {score!r}. It must be a Score of plain numbers, "
+                "none of them NaN, with a weight in [0, 1]."
+            )
+    return scores
+
+
+def checked_transform(name: str, result: object, given: Changes) -> Changes:
+    """The result of `pre_aggregate`."""
+    if isinstance(result, Changes) and result.ids == given.ids and result.layout is given.layout:
+        return result
+    raise PluginError(f"{name}: pre_aggregate must return its changes, scaled or mixed.")
+
+
+def checked_change(name: str, change: object, layout: Layout) -> Tensor:
+    """The result of `aggregate`."""
+    if isinstance(change, Tensor) and change.shape == (layout.size,) and change.sum().isfinite():
+        return change.detach()
+    raise PluginError(
+        f"{name}: aggregate must return a vector of {layout.size} values, with no NaN or infinity."
+    )
+
+
+def checked_review(name: str, result: object, given: State) -> Review:
+    """The result of `post_aggregate`. A repaired state gets the order and dtypes of the given."""
+    review = result if isinstance(result, Review) else Review(state=result)  # type: ignore[arg-type]
+    if any(score.weight not in (0, 1) for score in checked_scores(name, review.scores).values()):
+        raise PluginError(f"{name}: in a Review, each weight is either 0, to blame, or 1.")
+    state = review.state
+    if state is None or state is given:
+        return replace(review, state=None)
+    if isinstance(state, Mapping) and state.keys() == given.keys():
+        changed = {key: new for key, new in state.items() if new is not given[key]}
+        if all(
+            isinstance(new, Tensor) and new.shape == given[k].shape for k, new in changed.items()
+        ):
+            changed = cast_like({key: new.detach() for key, new in changed.items()}, given)
+            if first_non_finite(changed) is None:
+                return replace(review, state={**given, **changed})
+    raise PluginError(
+        f"{name}: post_aggregate must return None, a Review, or a state with the keys and shapes "
+        "of the one that it was given, and with no NaN or infinity."
+    )
+
+
+def _is_valid(score: object) -> bool:
+    if not isinstance(score, Score):
+        return False
+    numbers = [score.weight, *(x for x in (score.value, score.threshold) if x is not None)]
+    return (
+        all(isinstance(x, (float, int, Real)) and not math.isnan(x) for x in numbers)
+        and 0 <= score.weight <= 1
+    )

@@ -1,0 +1,301 @@
+"""All that adapters have in common. An adapter only converts types and finds its toolkit's seam."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import median_low
+
+from torch import Tensor
+
+from fedsafe_hooks import ConfigError, FedSafeError, Host, NoUpdate, Outcome, State, Values
+from fedsafe_plugins.audit.log import logger
+from fedsafe_plugins.config.reading import ConfigSource
+from fedsafe_plugins.engine.guard import Guard
+from fedsafe_plugins.engine.round import Judgement
+from fedsafe_plugins.engine.screening import capped_counts
+from fedsafe_plugins.hosting.launcher.reports import report
+from fedsafe_plugins.hosting.metrics import is_count, sanitize_metrics
+from fedsafe_plugins.hosting.replies import Handover, Mean, Original, Reply, Survivors, as_update
+from fedsafe_plugins.hosting.side_state import SideState
+from fedsafe_plugins.models.state import cast_like
+from fedsafe_plugins.storage.codec import copy_values
+
+Step = Callable[[Handover], State | None]
+"""Runs the toolkit's aggregation and server step. Returns its new model, or None if it has none."""
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    """How a session reaches the state that a toolkit's server keeps."""
+
+    set_model: Callable[[State], object] = lambda state: None
+    """Called whenever the run goes on from a model that the toolkit didn't produce itself."""
+    get_optimizer: Callable[[], Values] = dict
+    set_optimizer: Callable[[Values], object] = lambda values: None
+    """The server optimiser's state, as tensors and JSON values: for a resume or a rollback."""
+    same_metrics: bool = False
+    """It raises unless all replies have the same metrics."""
+
+
+@dataclass(frozen=True, eq=False)
+class RoundResult:
+    """How a round ended."""
+
+    state: State | None
+    """The model to broadcast, or None if the global model stays as it was."""
+    metrics: dict[str, int]
+    """Counts to add to the toolkit's own metrics."""
+
+
+class Session:
+    """One toolkit's run under a guard.
+
+    session = Session(config, Host(...), Toolkit(...))
+    state = session.start(state)
+    for each round that isn't `session.is_done`:
+        instructions = session.broadcast(state)
+        state = session.aggregate(replies, step).state or state
+    session.finish()
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource | Guard,
+        host: Host,
+        toolkit: Toolkit | None = None,
+        setup: Values | None = None,
+    ) -> None:
+        """`setup` holds the toolkit's settings, as JSON values, that a resume must not change."""
+        self.guard, self.host = Guard.from_config(config), host
+        self.resumed_after = 0
+        """How many of the toolkit's rounds were done before this start."""
+        self.sent: State = {}
+        """The model that clients were last sent."""
+        self._toolkit, self._setup = toolkit or Toolkit(), setup
+        self._enforcing = self.guard.config.enforcing
+        self._running = self._has_model = self._resuming = False
+        self._integers: dict[str, Tensor] = {}
+        self._side_state = SideState()
+        self._unsaved: State | None = None
+        self.describe()
+
+    def describe(self, **facts: object) -> None:
+        """Add to the `Host` what the adapter has only now found out. Refuses what can't work."""
+        self.host = replace(self.host, **facts)  # type: ignore[arg-type]
+        self.guard.attach(self.host)
+
+    def work_around(self, fix: Callable[[], object]) -> None:
+        """Apply a fix that changes what the toolkit does. Monitor mode leaves the toolkit alone."""
+        if self._enforcing:
+            fix()
+
+    def start(self, state: State | None) -> State | None:
+        """The model to start from: `state` itself, unless the run resumes or a setting says so.
+
+        An adapter that has no model yet passes None, and learns `resumed_after` all the same.
+        """
+        guard, interrupted = self.guard, self._running
+        self.resumed_after, self._running, self._unsaved = 0, False, None
+        self._note_integers(state or {})
+        if guard.trains_on_from(state, interrupted):
+            return state
+        checkpoint = guard.resume_point(self._setup)
+        start = guard.initial_state(state) if state else checkpoint and checkpoint.state
+        if start and start is not state:
+            self._note_integers(start)
+            self._toolkit.set_model(start)
+        if checkpoint:
+            self.resumed_after, self._has_model, self._resuming = checkpoint.rounds, True, True
+            self._toolkit.set_optimizer(checkpoint.server)
+            report("guarded")
+        return start or state
+
+    def is_done(self, number: int) -> bool:
+        """Whether a resumed run must pass idly through this round. Numbers start at 1."""
+        return self._resuming and number <= self.resumed_after
+
+    def identify(self, earlier_ids: Mapping[str, str], connected: Iterable[str]) -> None:
+        """For a toolkit whose ids may change: refuse a resume in which history fits nobody."""
+        self.guard.identities.rename(earlier_ids)
+        if self._resuming and self.guard.knows_none_of(connected):
+            raise ConfigError(
+                "None of the connected clients is one that the saved run knew, so its history "
+                "would attach to nobody. Map the new ids to the old ones under `names`, and "
+                "authenticate clients, so that they keep their ids."
+            )
+
+    def broadcast(self, state: State) -> Values:
+        """Begin a round. Returns what its clients pass to `record_evidence`, which is often empty.
+
+        The session keeps `state`, so pass a copy if the toolkit will overwrite it.
+        """
+        self.commit()
+        self._note_integers(state)
+        self._running = True
+        self.sent = self._with_integers(state)
+        return self.guard.instructions(self.sent)
+
+    def aggregate(self, replies: Iterable[Reply | NoUpdate], step: Step) -> RoundResult:
+        """Judge the replies, run the toolkit's step on what is left, review it, and save the run.
+
+        `step` isn't called in a skipped round. Under `Host.repeatable_step` it may be called again.
+        """
+        if not self.sent:
+            raise ConfigError(
+                f"{self.host.name} aggregated before it had configured a round, so there is no "
+                "global state to judge against. Begin each round through the guarded strategy."
+            )
+        replies, self._resuming = list(replies), False
+        received = self._side_state.screen([x for x in replies if isinstance(x, Reply)], self.sent)
+        if not self._enforcing:
+            received = [replace(x, state=self._with_integers(x.state)) for x in received]
+        updates = [as_update(reply, self.sent, not self.host.own_rule) for reply in received]
+        lost = [reply for reply in replies if isinstance(reply, NoUpdate)]
+        judgement = self.guard.judge(self.sent, [*updates, *lost])
+        if self._enforcing:
+            state = self._enforce(judgement, received, step)
+        else:
+            state = self._monitor(judgement, step)
+        self._has_model |= state is not None
+        model = self._with_integers(state or self.sent)
+        outcome = self.guard.record(judgement, model, save=False)
+        self._unsaved = model
+        if not self.host.commits:
+            self.commit()
+        report("guarded")
+        return RoundResult(state, _counts(outcome))
+
+    def commit(self) -> None:
+        """Save the last round. Under `Host.commits` that waits for this call, or the next round."""
+        model, self._unsaved = self._unsaved, None
+        if model is not None and self.guard.config.output_dir:
+            self.guard.commit(model, self._toolkit.get_optimizer())
+
+    def screen_evaluations(self, replies: Sequence[Reply], counted: bool) -> list[Reply] | None:
+        """The evaluation replies that can be averaged, or None to use the original ones.
+
+        `counted` says that the toolkit weighs them by their counts.
+        """
+        if not self._enforcing:
+            return None
+        counted = counted or any(is_count(reply.count) for reply in replies)
+        usable = [
+            reply
+            for reply in SideState().screen(replies, self.sent)
+            if not reply.problem and (is_count(reply.count) or not counted)
+        ]
+        if dropped := len(replies) - len(usable):
+            logger.warning("fedsafe: left out %d unusable evaluation replies", dropped)
+        return self._with_sane_metrics(usable)
+
+    def finish(self) -> None:
+        """End the run. Raises if no round was guarded, or none changed the model."""
+        self.commit()
+        self._running = False
+        self.guard.finish()
+        if self._enforcing and not self._has_model:
+            raise FedSafeError(
+                f"{self.host.name} returned no model in any round, so it is untrained. "
+                "See the toolkit's log: it may need more replies than were left."
+            )
+
+    def _monitor(self, judgement: Judgement, step: Step) -> State | None:
+        try:
+            state = step(Original())
+        except Exception:
+            self.guard.record(
+                judgement, save=False
+            )  # The verdicts may tell why the toolkit failed.
+            raise
+        if state is not None:
+            judgement.review_once(state)
+        return state
+
+    def _enforce(self, judgement: Judgement, replies: list[Reply], step: Step) -> State | None:
+        toolkit, repeatable = self._toolkit, self.host.repeatable_step
+        if not repeatable:
+            judgement.review_aggregate(final=False)
+        before = copy_values(toolkit.get_optimizer()) if judgement.reviewers else {}
+        while not judgement.skip:
+            outcome = judgement.replies.for_toolkit(judgement.outcome())
+            if (stepped := step(self._hand_over(outcome, replies))) is None:
+                return None
+            state = self._in_model_dtypes(stepped, outcome)
+            (judgement.review if repeatable else judgement.review_once)(state)
+            if (accepted := judgement.state) is not None:
+                if accepted is not stepped:
+                    toolkit.set_model(accepted)
+                return accepted
+            toolkit.set_model(self.sent)
+            toolkit.set_optimizer(copy_values(before))
+        return None
+
+    def _hand_over(self, outcome: Outcome, replies: list[Reply]) -> Handover:
+        kept = self._with_sane_metrics([reply for reply in replies if reply.id in outcome.shares])
+        # As in a plain run, a tensor that all clients keep to themselves drops out of the model.
+        shared = {k: old for k, old in self.sent.items() if any(k in x.state for x in kept)}
+        if not (self.host.own_rule or self.host.central_dp):
+            return Mean(cast_like(outcome.state, shared), kept, outcome)
+        updates = {update.client_id: update for update in outcome.survivors}
+        kept = [
+            replace(x, state=cast_like(u.state, shared), count=_whole(u.num_examples))
+            for x in kept
+            for u in [updates[x.id]]
+        ]
+        if self.host.central_dp:
+            # The noise assumes that every sampled client counts. So a dropped reply becomes a zero
+            # update, which any client might have sent.
+            zero = replace(kept[0], state=shared, count=median_low(x.count for x in kept))
+            by_id = {reply.id: reply for reply in kept}
+            kept = [
+                by_id.get(x.id) or replace(zero, id=x.id, native=x.native, side_state={})
+                for x in replies
+            ]
+        return Survivors(kept, outcome)
+
+    def _with_sane_metrics(self, replies: Sequence[Reply]) -> list[Reply]:
+        counts = capped_counts(
+            [x.count or 1 for x in replies], self.guard.config.max_examples_ratio
+        )
+        metrics = sanitize_metrics([x.metrics for x in replies], self._toolkit.same_metrics)
+        return [
+            replace(reply, count=_whole(count), metrics=sane)
+            for reply, count, sane in zip(replies, counts, metrics, strict=True)
+        ]
+
+    def _in_model_dtypes(self, stepped: State, outcome: Outcome) -> State:
+        """Toolkits average integer buffers into floats, which would fail every reply next round."""
+        state = dict(self._with_integers(stepped))
+        if not self.host.central_dp:  # where only the noised values may be published
+            medians = {key: outcome.state[key] for key in self._integers if key in state}
+            state |= {key: x for key, x in medians.items() if not x.equal(state[key].to(x))}
+        state |= cast_like(state, self.sent)
+        return stepped if all(state[key] is stepped[key] for key in state) else OrderedDict(state)
+
+    def _note_integers(self, state: State) -> None:
+        for key, x in state.items():
+            if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
+                self._integers[key] = x
+
+    def _with_integers(self, state: State) -> State:
+        """A copy of a mapping, in which the buffers that were once integers are so again."""
+        if not isinstance(state, Mapping):
+            return state
+        rounded = {
+            key: new.round().to(old.dtype)
+            for key, old in self._integers.items()
+            if isinstance(new := state.get(key), Tensor) and new.is_floating_point()
+        }
+        return OrderedDict({**state, **rounded})
+
+
+def _whole(count: float) -> float:
+    return int(count) if count % 1 == 0 else count
+
+
+def _counts(outcome: Outcome) -> dict[str, int]:
+    return {
+        "fedsafe-flagged": len(outcome.flagged),
+        "fedsafe-lost": sum(verdict.status == "lost" for verdict in outcome.verdicts.values()),
+        "fedsafe-skipped": int(outcome.skip_reason is not None),
+    }

@@ -1,0 +1,57 @@
+"""Screening the states that clients send beside the model, such as SCAFFOLD's control variates.
+
+Nothing that was broadcast says what these should look like, so a reply must have what most have.
+"""
+
+import reprlib
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from fedsafe_hooks import State
+from fedsafe_plugins.engine.screening import first_non_finite, is_dense
+from fedsafe_plugins.hosting.replies import Reply
+
+
+class SideState:
+    """Remembers each side state's form, which settles a tie between two clients."""
+
+    def __init__(self) -> None:
+        self._forms: dict[str, Hashable] = {}
+
+    def screen(self, replies: Sequence[Reply], model: State) -> list[Reply]:
+        """Mark the replies whose side state can't be summed, and drop what only a few send."""
+        problems: dict[int, str] = {}
+        usual = set()
+        for name, holders in Counter(name for x in replies for name in x.side_state).items():
+            forms = [_form(reply.side_state.get(name)) for reply in replies]
+            expected = (self._forms.get(name), _shapes(model))
+            votes = Counter(form for form in forms if form is not None)
+            form = max(votes, key=lambda x: (votes[x], *map(x.__eq__, expected)), default=None)
+            if 2 * holders + (form is not None and form in expected) <= len(replies):
+                continue
+            usual.add(name)
+            self._forms[name] = form
+            for i, own in enumerate(forms):
+                if own is None or own != form:
+                    problems[i] = f"its {reprlib.repr(name)} is missing, misshapen or not finite"
+        return [
+            replace(
+                reply,
+                side_state={name: x for name, x in reply.side_state.items() if name in usual},
+                problem=reply.problem or problems.get(i),
+            )
+            if reply.side_state or i in problems
+            else reply
+            for i, reply in enumerate(replies)
+        ]
+
+
+def _form(state: object) -> Hashable:
+    """What side states must share to be summed. None if this one can't be."""
+    usable = isinstance(state, Mapping) and all(map(is_dense, state.values()))
+    return _shapes(state) if usable and first_non_finite(state) is None else None  # type: ignore[arg-type]
+
+
+def _shapes(state: State) -> Hashable:
+    return tuple((key, x.shape, x.is_floating_point()) for key, x in state.items() if is_dense(x))
