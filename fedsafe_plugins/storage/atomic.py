@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from fedsafe_plugins.refusal import refusal
+from fedsafe_hooks import FedSafeError
 
 SCRATCH_PREFIX = ".writing-"
 
@@ -20,6 +20,6 @@ def write_atomically(target: Path, data: bytes) -> None:
                 os.fsync(file.fileno())
             os.replace(file.name, target)
     except OSError as error:
-        raise refusal(
-            f"Can't write {target}: {error.strerror}. Put that right; any earlier copy is whole."
+        raise FedSafeError(
+            f"Can't write {target}: {error.strerror}. Fix that. Any earlier copy is intact."
         ) from error

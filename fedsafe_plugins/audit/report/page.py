@@ -5,12 +5,12 @@ import hashlib
 from importlib.util import find_spec
 from pathlib import Path
 
+from fedsafe_hooks import FedSafeError
 from fedsafe_plugins.audit.report import wording
 from fedsafe_plugins.audit.report.packing import pack
 from fedsafe_plugins.audit.report.reader import Run
 from fedsafe_plugins.audit.report.summary import Summary
 from fedsafe_plugins.audit.text import shortened
-from fedsafe_plugins.refusal import refusal
 from fedsafe_plugins.storage.atomic import write_atomically
 
 PAGE_NAME = "report.html"
@@ -29,7 +29,7 @@ def can_render() -> bool:
 def save_page(run: Run, summary: Summary, folder: Path) -> Path:
     """Write the page atomically, so that a browser never loads half of it."""
     if not can_render():
-        raise refusal(NEEDS_EXTRA)
+        raise FedSafeError(NEEDS_EXTRA)
     path = folder / PAGE_NAME
     write_atomically(path, _render(run, summary, folder.resolve().name).encode())
     return path

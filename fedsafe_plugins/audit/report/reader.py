@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from fedsafe_hooks import FedSafeError
 from fedsafe_plugins.audit.format import LoggedRound
 from fedsafe_plugins.audit.log import LOG_NAME, LOG_VERSION
 from fedsafe_plugins.audit.text import shortened
-from fedsafe_plugins.refusal import refusal
 
 STATUSES = ("judged", "rejected", "lost", "idle")
 JUDGED, REJECTED, LOST, IDLE = range(len(STATUSES))
@@ -83,7 +83,7 @@ def read_run(folder: Path) -> Run:
             replaced += 1
         kept.append(_parse(record, len(kept), ids, notes))
     if not kept:
-        raise refusal(f"{path} holds no finished round yet. Try again after the first round.")
+        raise FedSafeError(f"{path} holds no finished round yet. Try again after the first round.")
     verdicts = np.concatenate([parsed.verdicts for parsed in kept])
     seen, verdicts["client"] = np.unique(verdicts["client"], return_inverse=True)
     scores: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.full((len(verdicts), 3), nan))
@@ -134,7 +134,7 @@ def _records(path: Path) -> Iterator[LoggedRound]:
                         yield _decode(line, path)
                 except (ValueError, RecursionError) as error:
                     if finished:
-                        raise refusal(
+                        raise FedSafeError(
                             f"Line {number} of {path} is damaged ({_cause(error)}). Restore the "
                             "file, or report on a copy without that line."
                         ) from error
@@ -142,19 +142,19 @@ def _records(path: Path) -> Iterator[LoggedRound]:
                 if not finished:
                     return
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise refusal(
+        raise FedSafeError(
             f"There is no {LOG_NAME} in {path.parent}. Give the folder that the run's config "
             "names as output_dir; without that key a run keeps no log."
         ) from error
     except OSError as error:
-        raise refusal(f"Can't read {path}: {error.strerror}.") from error
+        raise FedSafeError(f"Can't read {path}: {error.strerror}.") from error
 
 
 def _decode(line: bytes, path: Path) -> LoggedRound:
     record = json.loads(line)
     version = record.get("version") if isinstance(record, dict) else None
     if isinstance(version, int) and version > LOG_VERSION:
-        raise refusal(
+        raise FedSafeError(
             f"{path} has format version {version}, and this fedsafe-plugins reads up to "
             f"{LOG_VERSION}. Upgrade to read it."
         )

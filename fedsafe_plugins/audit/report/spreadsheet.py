@@ -3,9 +3,9 @@
 import csv
 from pathlib import Path
 
+from fedsafe_hooks import FedSafeError
 from fedsafe_plugins.audit.report.summary import ClientTotals, Summary
 from fedsafe_plugins.audit.text import visible
-from fedsafe_plugins.refusal import refusal
 
 # Text in a later column would escape its quotes where a spreadsheet splits at semicolons.
 COLUMNS = [name for name in ClientTotals.__annotations__ if name != "last_flagged_reasons"]
@@ -24,4 +24,6 @@ def write_csv(summary: Summary, path: Path) -> None:
                 {**client, "id": f"'{visible(client['id'])}"} for client in summary.clients
             )
     except OSError as error:
-        raise refusal(f"Can't write {path}: {error.strerror}. Give --csv another file.") from error
+        raise FedSafeError(
+            f"Can't write {path}: {error.strerror}. Give --csv another file."
+        ) from error
