@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
+from fedsafe_plugins.audit.text import shortened
+
 if TYPE_CHECKING:
     from fedsafe_hooks import Outcome, Score, Verdict
 
 LOG_NAME = "rounds.jsonl"
 LOG_VERSION = 1
 MAX_NAMED = 4
-MAX_TEXT = 160
 
 logger = logging.getLogger("fedsafe")
 
@@ -31,7 +32,7 @@ def show_log() -> None:
 def log_round(outcome: Outcome, drilling: bool) -> None:
     """Log the round's line."""
     if drilling:
-        hit = [printable(id_) for id_, verdict in outcome.verdicts.items() if verdict.drilled]
+        hit = ", ".join(shortened(id_) for id_, each in outcome.verdicts.items() if each.drilled)
         logger.warning("fedsafe DRILL: attacks replaced the updates of %s", hit or "nobody")
     logger.log(logging.WARNING if outcome.skip_reason else logging.INFO, "%s", summary(outcome))
 
@@ -52,23 +53,18 @@ def summary(outcome: Outcome) -> str:
     line = f"fedsafe round {outcome.number}{'' if outcome.enforced else ' (monitor)'}: "
     if outcome.skip_reason:
         line += (
-            f"{'skipped' if outcome.enforced else 'would skip'}, {printable(outcome.skip_reason)}"
+            f"{'skipped' if outcome.enforced else 'would skip'}, {shortened(outcome.skip_reason)}"
         )
     else:
         line += f"{len(outcome.shares)} of {len(outcome.verdicts)} replies used"
     flagged = outcome.flagged
     line += f"; {len(flagged)} flagged"
     for id_ in flagged[:MAX_NAMED]:
-        line += f" | {printable(id_)}: {printable('; '.join(outcome.verdicts[id_].reasons))}"
+        reasons = "; ".join(outcome.verdicts[id_].reasons) or "no reason given"
+        line += f" | {shortened(id_)}: {shortened(reasons)}"
     if len(flagged) > MAX_NAMED:
         line += f" | and {len(flagged) - MAX_NAMED} more"
     return line
-
-
-def printable(text: str) -> str:
-    """Shorten a client's text, and escape whatever would steer a terminal or fake a line."""
-    text = text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
-    return text if text.isprintable() else repr(text)
 
 
 def record(outcome: Outcome) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import Field, ImportString, PrivateAttr
 
 from fedsafe_hooks import ConfigError, Outcome, Plugin, Round, hookimpl
-from fedsafe_plugins.audit.log import printable, record
+from fedsafe_plugins.audit.log import record
+from fedsafe_plugins.audit.text import shortened as printable
 
 
 class Callback(Plugin):

@@ -1,4 +1,4 @@
-"""Showing text that a client chose."""
+"""Showing text that a client or a file chose, so that it can't steer a terminal or fake a line."""
 
 import re
 
@@ -11,7 +11,7 @@ def visible(text: str) -> str:
     return _SUSPECT.sub(_escape, text) or "\\u{}"
 
 
-def shortened(text: str, limit: int) -> str:
+def shortened(text: str, limit: int = 160) -> str:
     """`visible`, with the middle left out beyond `limit` characters: ids often differ last."""
     text = visible(text)
     half = (limit - 3) // 2

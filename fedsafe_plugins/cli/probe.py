@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fedsafe_plugins.audit.text import visible
+
 if TYPE_CHECKING:
     from fedsafe_plugins.defenses.safe_fedllm import LoraProbe
 
@@ -219,4 +221,4 @@ def _shown(value: object) -> str:
     if isinstance(value, list):
         more = f" and {len(value) - 8} more" if len(value) > 8 else ""
         return (", ".join(map(_shown, value[:8])) or "none") + more
-    return str(value) if str(value).isprintable() else repr(value)
+    return visible(str(value))

@@ -75,4 +75,4 @@ def test_inspect_escapes_what_a_file_says(tmp_path):
     state = {"q.lora_B.weight": torch.zeros(1, 1)}
     probe = LoraProbe(state, list(state), torch.ones(1), 0.0, about={"model": "a\x1b[2Jb"})
     probe.save(tmp_path / "probe")
-    assert r"'a\x1b[2Jb'" in fedsafe("inspect", tmp_path / "probe").output
+    assert r"a\u{1b}[2Jb" in fedsafe("inspect", tmp_path / "probe").output

@@ -11,7 +11,6 @@ from fedsafe_plugins.audit.text import shortened
 MAX_LISTED = 5
 MAX_DRILLED = 20
 MAX_ID = 40
-MAX_REASON = 160
 
 _Item = TypeVar("_Item")
 
@@ -69,10 +68,10 @@ def _flagged(client: ClientTotals) -> str:
     return (
         f"{shortened(client['id'], MAX_ID)}{' (drilled)' if client['drilled'] else ''}: "
         f"{client['flagged']:,} of {counted(updates(client), 'round')}, last in round "
-        f"{client['last_flagged_round']}: {shortened(reasons, MAX_REASON)}"
+        f"{client['last_flagged_round']}: {shortened(reasons)}"
     )
 
 
 def _skipped(skip: Skip) -> str:
-    reason = shortened(skip["reason"], MAX_REASON)
+    reason = shortened(skip["reason"])
     return f"round {skip['round']}, {wording.skip_verb(skip)}: {reason}"
