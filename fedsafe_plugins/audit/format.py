@@ -1,9 +1,12 @@
 """The shape of a line of `rounds.jsonl`, as the report checks it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 from typing_extensions import NotRequired, TypedDict
+
+Status = Literal["judged", "rejected", "lost", "idle"]
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -20,7 +23,7 @@ class LoggedScore(TypedDict):
 class LoggedVerdict(TypedDict):
     """What became of one reply."""
 
-    status: Literal["judged", "rejected", "lost", "idle"]
+    status: Status
     weight: _Fraction
     flagged: bool
     share: _Finite

@@ -27,12 +27,12 @@ def command(folder: Path, as_json: bool, csv_path: Path | None, no_page: bool) -
     """
     from fedsafe_plugins.audit.log import LOG_NAME
     from fedsafe_plugins.audit.report.page import NEEDS_EXTRA, can_render, save_page
-    from fedsafe_plugins.audit.report.reader import read_run
+    from fedsafe_plugins.audit.report.reader import read_log
     from fedsafe_plugins.audit.report.spreadsheet import write_csv
     from fedsafe_plugins.audit.report.summary import summarise
     from fedsafe_plugins.audit.report.terminal import describe
 
-    run = read_run(folder)
+    run = read_log(folder)
     summary = summarise(run)
     if csv_path:
         if csv_path.exists() and csv_path.samefile(folder / LOG_NAME):

@@ -1,59 +1,63 @@
-"""A run's data as the page holds it. `assets/data.js` is the other half of this format.
+"""A run's data as the page holds it, for `assets/data.js` to read.
 
-Each part is deflated and in base64, so no client's text is ever HTML, and the browser decodes a
+Each part is deflated JSON in base64, so no client's text is ever HTML, and the browser decodes a
 part only when it is needed. Clients are in the summary's order, the most distrusted first.
 """
 
 import base64
-import json
 import zlib
-from itertools import pairwise
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import to_json
 
-from fedsafe_plugins.audit.report.reader import IDLE, JUDGED, LOST, REJECTED, Run
+from fedsafe_plugins.audit.format import STATUSES
+from fedsafe_plugins.audit.report.reader import RunLog
 from fedsafe_plugins.audit.report.summary import ClientTotals, Summary, answered
 from fedsafe_plugins.audit.text import visible
 
 MAP_CLIENTS = 1000
 MAP_COLUMNS = 1000
 BLOCK_VERDICTS = 5000
-# A map cell is one byte, and lower is worse. Trust of 0 to 100 percent lies from `trust` up.
+# A map cell is a number, and lower is worse. Trust of 0 to 100 percent lies from `trust` up.
 CELLS = {"rejected": 0, "trust": 1, "lost": 102, "idle": 103, "absent": 255}
 
 _TOTALS = [key for key in ClientTotals.__annotations__ if not key.startswith("last_flagged")]
-# Five digits are more than the page shows. Cutting off never moves a value across a threshold.
-_KEPT_BITS = np.uint64(2**64 - 2**36)
 
 
-def pack(run: Run, summary: Summary) -> dict[str, str]:
+def pack(run: RunLog, summary: Summary) -> dict[str, str]:
     """The parts by name."""
     clients: list[Any] = summary.clients
     place = {client["id"]: i for i, client in enumerate(clients)}
     ranks = np.array([place[id_] for id_ in run.ids], int)[run.verdicts["client"]]
-    order = np.argsort(ranks, kind="stable")
-    starts = np.concatenate([[0], np.bincount(ranks).cumsum()])
-    block_starts = np.unique(starts[:-1] // BLOCK_VERDICTS, return_index=True)[1].tolist()
-    cells, step = _map(run, ranks)
+    # A block holds all verdicts of some clients.
+    counts = np.bincount(ranks)
+    blocks = (counts.cumsum() - counts) // BLOCK_VERDICTS
     index = {
         "clients": {
             **{key: [client[key] for client in clients] for key in _TOTALS},
             "id": [visible(client["id"]) for client in clients],
+            "block": blocks.tolist(),
         },
         "rounds": _rounds(run),
         "defenses": [visible(name) for name in run.scores],
-        "map": {"rows": cells.shape[0], "columns": cells.shape[1], "step": step, "codes": CELLS},
-        "blockStarts": block_starts,
+        "statuses": STATUSES,
+        "map": _map(run, ranks),
     }
-    parts = {"index": json.dumps(index).encode(), "map": cells.tobytes()}
-    for block, (start, end) in enumerate(pairwise(starts[[*block_starts, -1]])):
-        parts[f"numbers-{block}"], parts[f"notes-{block}"] = _block(run, order[start:end])
-    return {name: base64.b64encode(zlib.compress(data)).decode() for name, data in parts.items()}
+    parts = {"index": _encode(index)}
+    order = np.argsort(ranks, kind="stable")
+    for block, rows in groupby(order.tolist(), blocks[ranks].item):
+        parts[f"verdicts-{block}"] = _encode(_verdicts(run, ranks, np.array(list(rows))))
+    return parts
 
 
-def _rounds(run: Run) -> dict[str, object]:
+def _encode(value: object) -> str:
+    return base64.b64encode(zlib.compress(to_json(value))).decode()
+
+
+def _rounds(run: RunLog) -> dict[str, object]:
     def count(chosen: NDArray[np.bool_]) -> list[int]:
         return np.bincount(run.verdicts["round"][chosen], minlength=len(run.rounds)).tolist()
 
@@ -67,37 +71,43 @@ def _rounds(run: Run) -> dict[str, object]:
     }
 
 
-def _map(run: Run, ranks: NDArray[Any]) -> tuple[NDArray[np.uint8], int]:
-    """The cells, and the rounds in a column, which shows the worst of them."""
+def _map(run: RunLog, ranks: NDArray[Any]) -> dict[str, object]:
+    """The cells by row. A column shows the worst of `step` rounds."""
     offsets = np.array([round.number for round in run.rounds]) - run.rounds[0].number
     step = int(offsets[-1]) // MAP_COLUMNS + 1
     shown = ranks < MAP_CLIENTS
     verdicts = run.verdicts[shown]
     # Rounding must not lift a flagged client to one half.
     percent = np.minimum(np.rint(verdicts["weight"] * 100), np.where(verdicts["flagged"], 49, 100))
-    codes = np.select(
-        [verdicts["status"] == status for status in (JUDGED, REJECTED, LOST, IDLE)],
-        [CELLS["trust"] + percent, CELLS["rejected"], CELLS["lost"], CELLS["idle"]],
-    ).astype(np.uint8)
+    by_status = np.array([CELLS.get(status, CELLS["trust"]) for status in STATUSES])
+    codes = by_status[verdicts["status"]]
+    codes += (codes == CELLS["trust"]) * percent.astype(int)
     shape = min(len(run.ids), MAP_CLIENTS), int(offsets[-1]) // step + 1
-    cells = np.full(shape, CELLS["absent"], np.uint8)
+    cells = np.full(shape, CELLS["absent"])
     np.minimum.at(cells, (ranks[shown], offsets[verdicts["round"]] // step), codes)
-    return cells, step
+    return {"cells": cells.tolist(), "step": step, "codes": CELLS}
 
 
-def _block(run: Run, rows: NDArray[Any]) -> tuple[bytes, bytes]:
-    """All verdicts of some clients: columns of numbers, and the text that they point to."""
+def _verdicts(run: RunLog, ranks: NDArray[Any], rows: NDArray[Any]) -> dict[str, object]:
+    """Some verdicts as columns, which deflate far better than rows."""
     verdicts = run.verdicts[rows]
     used, note = np.unique(verdicts["note"], return_inverse=True)
-    exact = [note, *(verdicts[name] for name in ("round", "status", "flagged", "drilled"))]
-    measured = np.vstack(
-        [verdicts["weight"], verdicts["share"], *(score[rows].T for score in run.scores.values())]
-    )
-    numbers = np.vstack([*exact, (measured.view(np.uint64) & _KEPT_BITS).view(np.float64)])
-    notes = [
-        [None if connection is None else visible(connection), [visible(text) for text in reasons]]
-        for connection, reasons in (run.notes[i] for i in used)
-    ]
-    # Like bytes of each number go together, which deflates far better.
-    planes = numbers.astype("<f8").ravel().view(np.uint8).reshape(-1, 8).T
-    return planes.tobytes(), json.dumps(notes).encode()
+    return {
+        **{name: verdicts[name].tolist() for name in ("round", "status", "flagged", "drilled")},
+        **{name: _truncated(verdicts[name]) for name in ("weight", "share")},
+        "rank": ranks[rows].tolist(),
+        "scores": [_truncated(score[rows].T) for score in run.scores.values()],
+        "note": note.tolist(),
+        "notes": [
+            [None if connection is None else visible(connection), list(map(visible, reasons))]
+            for connection, reasons in (run.notes[i] for i in used)
+        ],
+    }
+
+
+def _truncated(values: NDArray[np.float64]) -> list[Any]:
+    """Five digits, and None for NaN. Rounding could lift a flagged weight to one half."""
+    with np.errstate(all="ignore"):
+        scale = 10 ** (4 - np.floor(np.log10(abs(values))))
+        short = np.where(np.isfinite(scale), np.trunc(values * scale) / scale, values)
+    return np.where(np.isnan(short), None, short).tolist()  # type: ignore[call-overload]

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedsafe_hooks import FedSafeError
 from fedsafe_plugins.audit.report import wording
 from fedsafe_plugins.audit.report.packing import pack
-from fedsafe_plugins.audit.report.reader import Run
+from fedsafe_plugins.audit.report.reader import RunLog
 from fedsafe_plugins.audit.report.summary import Summary
 from fedsafe_plugins.audit.text import shortened
 from fedsafe_plugins.storage.atomic import write_atomically
@@ -26,7 +26,7 @@ def can_render() -> bool:
     return bool(find_spec("jinja2") and find_spec("plotly"))
 
 
-def save_page(run: Run, summary: Summary, folder: Path) -> Path:
+def save_page(run: RunLog, summary: Summary, folder: Path) -> Path:
     """Write the page atomically, so that a browser never loads half of it."""
     if not can_render():
         raise FedSafeError(NEEDS_EXTRA)
@@ -35,7 +35,7 @@ def save_page(run: Run, summary: Summary, folder: Path) -> Path:
     return path
 
 
-def _render(run: Run, summary: Summary, name: str) -> str:
+def _render(run: RunLog, summary: Summary, name: str) -> str:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
     from plotly.offline import get_plotlyjs
 

@@ -14,12 +14,9 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
 from fedsafe_hooks import FedSafeError
-from fedsafe_plugins.audit.format import LoggedRound
+from fedsafe_plugins.audit.format import STATUSES, LoggedRound
 from fedsafe_plugins.audit.log import LOG_NAME, LOG_VERSION
 from fedsafe_plugins.audit.text import shortened
-
-STATUSES = ("judged", "rejected", "lost", "idle")
-JUDGED, REJECTED, LOST, IDLE = range(len(STATUSES))
 
 _VERDICT = np.dtype(
     [
@@ -50,14 +47,15 @@ class RoundFacts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunLog:
     """A log as columns, whose size follows the verdicts and not clients x rounds."""
 
     rounds: list[RoundFacts]
     ids: list[str]
     notes: list[Note]
     verdicts: NDArray[Any]
-    """In order of rounds. `round`, `client` and `note` are places in the lists above."""
+    """In order of rounds. `round`, `client` and `note` are places in the lists above, and
+    `status` is one in `STATUSES`."""
     scores: dict[str, NDArray[np.float64]]
     """By defense, the weight, value and threshold of each verdict; NaN where there is none."""
     replaced_rounds: int
@@ -69,7 +67,7 @@ class _Parsed(NamedTuple):
     scores: dict[str, NDArray[np.float64]]
 
 
-def read_run(folder: Path) -> Run:
+def read_log(folder: Path) -> RunLog:
     """Read the log in a run's `output_dir`."""
     path = folder / LOG_NAME
     ids: dict[str, int] = defaultdict(count().__next__)
@@ -94,7 +92,7 @@ def read_run(folder: Path) -> Run:
         start += len(parsed.verdicts)
     names = list(ids)
     rounds = [parsed.facts for parsed in kept]
-    return Run(rounds, [names[i] for i in seen], list(notes), verdicts, dict(scores), replaced)
+    return RunLog(rounds, [names[i] for i in seen], list(notes), verdicts, dict(scores), replaced)
 
 
 def _parse(record: LoggedRound, place: int, ids: dict[str, int], notes: dict[Note, int]) -> _Parsed:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import TypedDict
 
-from fedsafe_plugins.audit.report.reader import REJECTED, STATUSES, Run
+from fedsafe_plugins.audit.format import STATUSES
+from fedsafe_plugins.audit.report.reader import RunLog
 
 
 class ClientTotals(TypedDict):
@@ -57,7 +58,7 @@ class Summary:
     clients: list[ClientTotals]
 
 
-def summarise(run: Run) -> Summary:
+def summarise(run: RunLog) -> Summary:
     """Add up a run."""
     kinds = _kinds(run)
     replies = {kind: int(chosen.sum()) for kind, chosen in kinds.items()}
@@ -91,12 +92,12 @@ def summarise(run: Run) -> Summary:
     )
 
 
-def answered(run: Run) -> NDArray[np.bool_]:
+def answered(run: RunLog) -> NDArray[np.bool_]:
     """Which verdicts are on an update. Lost and idle clients are neither trusted nor blamed."""
-    return run.verdicts["status"] <= REJECTED
+    return np.isin(STATUSES, ("judged", "rejected"))[run.verdicts["status"]]
 
 
-def _kinds(run: Run) -> dict[str, NDArray[np.bool_]]:
+def _kinds(run: RunLog) -> dict[str, NDArray[np.bool_]]:
     verdicts = run.verdicts
     applied = np.array([r.mode == "enforce" and r.skip_reason is None for r in run.rounds])
     return {
@@ -108,7 +109,7 @@ def _kinds(run: Run) -> dict[str, NDArray[np.bool_]]:
     }
 
 
-def _clients(run: Run, kinds: dict[str, NDArray[np.bool_]]) -> list[Any]:
+def _clients(run: RunLog, kinds: dict[str, NDArray[np.bool_]]) -> list[Any]:
     verdicts, size = run.verdicts, len(run.ids)
     client = verdicts["client"]
     numbers = np.array([round.number for round in run.rounds])[verdicts["round"]]

@@ -26,10 +26,10 @@ function roundCharts(index) {
 }
 
 async function main() {
-  const [index, cells] = await Promise.all([readJson("index"), readBytes("map")]);
+  const index = await readJson("index");
   const clients = new Clients(index);
-  if (index.map.rows) {
-    const map = new TrustMap(index, cells, async (rank, round) => {
+  if (index.map.cells.length) {
+    const map = new TrustMap(index, async (rank, round) => {
       await clients.choose(rank, round);
       byId("client").scrollIntoView({ block: "nearest" });
     });

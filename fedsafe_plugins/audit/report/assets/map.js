@@ -47,8 +47,9 @@ function roundTraces({ number, skipped, monitored }) {
 }
 
 class TrustMap {
-  constructor(index, cells, onChoose) {
-    Object.assign(this, index.map, { index, cells, onChoose, node: byId("map") });
+  constructor(index, onChoose) {
+    Object.assign(this, index.map, { index, onChoose, node: byId("map") });
+    this.rows = this.cells.length;
     this.first = index.rounds.number[0];
     this.total = index.clients.id.length;
   }
@@ -78,12 +79,9 @@ class TrustMap {
   }
 
   draw(rows) {
-    const { codes, columns, step } = this;
-    const z = Array.from({ length: rows }, (_, row) =>
-      Array.from(this.cells.subarray(row * columns, (row + 1) * columns), (code) =>
-        code === codes.absent ? null : code,
-      ),
-    );
+    const { codes, cells, step } = this;
+    const columns = cells[0].length;
+    const z = cells.slice(0, rows).map((row) => row.map((code) => (code === codes.absent ? null : code)));
     const x = Array.from({ length: columns + 1 }, (_, edge) => this.first - 0.5 + edge * step);
     const y = Array.from({ length: rows + 1 }, (_, edge) => edge - 0.5);
     const roomy = rows <= LABELLED_ROWS && columns <= MARKED_COLUMNS;
@@ -157,7 +155,7 @@ class TrustMap {
     const [row, column] = point.pointIndex;
     const start = this.first + column * this.step;
     const rounds = this.step > 1 ? `Rounds ${start} to ${start + this.step - 1}` : `Round ${start}`;
-    const verdict = cellText(this.codes, this.cells[row * this.columns + column]);
+    const verdict = cellText(this.codes, this.cells[row][column]);
     const tip = byId("tip");
     tip.replaceChildren(
       element("bdi", { className: "id" }, shortened(this.index.clients.id[row], 80)),
