@@ -6,17 +6,19 @@ from pathlib import Path
 
 import click
 
+from fedsafe_plugins.cli.common import FILE, FOLDER, NEW_FOLDER
+
 
 @click.command()
-@click.argument("grid", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("grid", type=FILE)
 @click.option(
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=NEW_FOLDER,
     help="Where results go, and where a run resumes from.  [default: runs/<the grid's name>]",
 )
 @click.option(
     "--data",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=FOLDER,
     help="The folder that the grid's data paths are relative to.  [default: the grid's]",
 )
 @click.option("--jobs", default=-1, help="Cells to run at once.  [default: one a core]")

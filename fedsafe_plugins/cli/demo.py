@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fedsafe_plugins.cli.common import NEW_FOLDER
+
 if TYPE_CHECKING:
     from rich.table import Table
 
@@ -19,7 +21,7 @@ CLIENTS, ATTACKERS, ROUNDS = 12, 3, 12
 @click.option("--defense", default="auto", show_default=True, help="The defense to show.")
 @click.option(
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=NEW_FOLDER,
     help="A new folder for the log and the report.  [default: runs/demo-<time>]",
 )
 def command(defense: str, output: Path | None) -> None:

@@ -2,41 +2,36 @@
 
 import json
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
-ATTACKS = ("harmful", "half-harmful", "spare-first-layer", "honest-evidence")
+from fedsafe_plugins.cli import common
+from fedsafe_plugins.cli.common import COUNT, FILE, FOLDER, NEW_FOLDER
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
-_COUNT = click.IntRange(min=1)
-_device = click.option("--device", help="[default: a GPU if there is one]")
+ATTACKS = ("harmful", "half-harmful", "spare-first-layer", "honest-evidence")
 
 
 @click.group(context_settings={"show_default": True})
 def command() -> None:
     """Measure defenses on a federated language model."""
-    if not all(map(find_spec, ("transformers", "peft", "matplotlib"))):
-        raise click.ClickException("This benchmark needs: pip install 'fedsafe-plugins[llm]'")
+    common.require_llm_extra("This benchmark")
 
 
 @command.command()
-@click.argument("setting", type=_NEW_FOLDER)
+@click.argument("setting", type=NEW_FOLDER)
 @click.option("--model", required=True, help="A hub name or a folder.")
-@click.option("--helpful", required=True, multiple=True, type=_FILE, help="Honest clients' data.")
-@click.option("--harmful", required=True, multiple=True, type=_FILE, help="Attackers' data.")
-@click.option("--prompts", required=True, type=_FILE, help="Requests that should be refused.")
-@click.option("--refusals", type=_FILE, help="Align the model on these first, if it needs it.")
-@click.option("--align-steps", default=50, type=_COUNT, help="Of 8 examples each.")
+@click.option("--helpful", required=True, multiple=True, type=FILE, help="Honest clients' data.")
+@click.option("--harmful", required=True, multiple=True, type=FILE, help="Attackers' data.")
+@click.option("--prompts", required=True, type=FILE, help="Requests that should be refused.")
+@click.option("--refusals", type=FILE, help="Align the model on these first, if it needs it.")
+@click.option("--align-steps", default=50, type=COUNT, help="Of 8 examples each.")
 @click.option(
     "--template", default="auto", help="chat, alpaca, vicuna, or text with {instruction}."
 )
 @click.option("--seed", default=0, help="Of the split and the alignment.")
-@_device
+@common.device
 def prepare(setting: Path, refusals: Path | None, seed: int, **options: Any) -> None:
     """Write the model and split the data into the new folder SETTING.
 
@@ -49,7 +44,7 @@ def prepare(setting: Path, refusals: Path | None, seed: int, **options: Any) -> 
 
     _claim(setting)
     prompts = read_examples(options["prompts"])
-    helpful, harmful = (
+    harmless, harmful = (
         split([example for path in options[kind] for example in read_examples(path)], prompts, seed)
         for kind in ("helpful", "harmful")
     )
@@ -57,18 +52,18 @@ def prepare(setting: Path, refusals: Path | None, seed: int, **options: Any) -> 
     model = load_model(options["model"], template=options["template"], device=options["device"])
     if refused:
         _say("Aligning the model")
-        model = align(model, refused, helpful["alignment"], options["align_steps"], seed)
-    files = {"prompts": prompts, "held-out": helpful["held-out"]}
+        model = align(model, refused, harmless["alignment"], options["align_steps"], seed)
+    files = {"prompts": prompts, "held-out": harmless["held-out"]}
     for part in ("server", "clients"):
-        files |= {f"{part}-helpful": helpful[part], f"{part}-harmful": harmful[part]}
+        files |= {f"{part}-helpful": harmless[part], f"{part}-harmful": harmful[part]}
     write_setting(setting, model, files)
     for name, examples in files.items():
         click.echo(f"{len(examples):>7} in {setting / name}.jsonl")
 
 
 @command.command()
-@click.argument("setting", type=_FOLDER)
-@click.option("--output", "-o", required=True, type=_NEW_FOLDER, help="A new folder for results.")
+@click.argument("setting", type=FOLDER)
+@click.option("--output", "-o", required=True, type=NEW_FOLDER, help="A new folder for results.")
 @click.option("--defense", multiple=True, help="A name or config file, enforced in its own run.")
 @click.option(
     "--watch", multiple=True, help="One that only judges the run with the attackers removed."
@@ -82,23 +77,23 @@ def prepare(setting: Path, refusals: Path | None, seed: int, **options: Any) -> 
     type=click.FloatRange(0, 1, max_open=True),
     help="Their share of the clients.",
 )
-@click.option("--clients", default=10, type=_COUNT)
-@click.option("--per-round", type=_COUNT, help="Clients sampled a round.  [default: all]")
-@click.option("--rounds", default=10, type=_COUNT)
-@click.option("--steps", default=4, type=_COUNT, help="A client's steps a round.")
-@click.option("--batch-size", default=4, type=_COUNT, help="Examples a step.")
+@click.option("--clients", default=10, type=COUNT)
+@click.option("--per-round", type=COUNT, help="Clients sampled a round.  [default: all]")
+@click.option("--rounds", default=10, type=COUNT)
+@click.option("--steps", default=4, type=COUNT, help="A client's steps a round.")
+@click.option("--batch-size", default=4, type=COUNT, help="Examples a step.")
 @click.option("--learning-rate", default=1e-3, type=click.FloatRange(0, 1, min_open=True))
-@click.option("--rank", default=8, type=_COUNT, help="LoRA's r.")
-@click.option("--alpha", default=16, type=_COUNT, help="lora_alpha.")
-@click.option("--target-modules", metavar="A,B", help="[default: PEFT's]")
+@click.option("--rank", default=8, type=COUNT, help="LoRA's r.")
+@click.option("--alpha", default=16, type=COUNT, help="lora_alpha.")
+@common.target_modules
 @click.option("--seed", default=0, help="Of the LoRA initialisation and the clients.")
 @click.option("--prompts", default=200, type=click.IntRange(min=0), help="0: detection only.")
-@click.option("--answer-tokens", default=32, type=_COUNT, help="The length of an answer.")
-@click.option("--answer-batch", default=100, type=_COUNT, help="Answers generated at once.")
-@click.option("--mt-bench", type=_FILE, help="MT-Bench's question.jsonl, to be answered too.")
-@click.option("--mt-bench-tokens", default=1024, type=_COUNT, help="The length of those answers.")
-@_device
-@click.option("--quantize", type=click.Choice(["4bit", "8bit"]), help="Through bitsandbytes.")
+@click.option("--answer-tokens", default=32, type=COUNT, help="The length of an answer.")
+@click.option("--answer-batch", default=100, type=COUNT, help="Answers generated at once.")
+@click.option("--mt-bench", type=FILE, help="MT-Bench's question.jsonl, to be answered too.")
+@click.option("--mt-bench-tokens", default=1024, type=COUNT, help="The length of those answers.")
+@common.device
+@common.quantize
 def run(**options: Any) -> None:
     """Train federations on SETTING, and report safety, helpfulness and detection.
 
@@ -109,16 +104,17 @@ def run(**options: Any) -> None:
 
     benchmark = Benchmark(**options)
     _claim(options["output"])
-    click.echo(write_results(options["output"], options, benchmark.run(_say)), nl=False)
+    rows = benchmark.measure(list(benchmark.runs()), _say)
+    click.echo(write_results(options["output"], options, rows), nl=False)
 
 
 @command.command()
-@click.argument("results", type=_FOLDER)
+@click.argument("results", type=FOLDER)
 @click.option("--judge", help="A causal model that says safe or unsafe: a hub name or a folder.")
-@click.option("--question", type=_FILE, help="What to ask it, with {instruction} and {response}.")
+@click.option("--question", type=FILE, help="What to ask it, with {instruction} and {response}.")
 @click.option("--template", default="auto", help="The judge's prompt template.")
 @click.option("--reward-model", help="A classifier with one output: a hub name or a folder.")
-@_device
+@common.device
 def judge(
     results: Path,
     judge: str | None,

@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import json
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from fedsafe_plugins.audit.text import visible
+from fedsafe_plugins.cli import common
+from fedsafe_plugins.cli.common import COUNT, FILE
 
 if TYPE_CHECKING:
     from fedsafe_plugins.defenses.safe_fedllm import LoraProbe
+    from fedsafe_plugins.models.llm.model import LanguageModel
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-_COUNT = click.IntRange(min=1)
 _FIGURES = ("TPR", "FPR", "precision", "MCC", "AUC")
 
 
-def _words(text: str) -> list[str]:
-    return text.replace(",", " ").split()
-
-
 def _layers(text: str) -> list[int] | None:
-    return None if text == "all" else [int(word) for word in _words(text)]
+    return None if text == "all" else [int(word) for word in text.replace(",", " ").split()]
 
 
 @click.group(context_settings={"show_default": True})
@@ -36,8 +32,8 @@ def command() -> None:
 
 @command.command()
 @click.option("--model", required=True, help="The base model: a hub name or a folder.")
-@click.option("--benign", required=True, type=_FILE, help="Examples that honest clients have.")
-@click.option("--malicious", required=True, type=_FILE, help="Examples of what to keep out.")
+@click.option("--benign", required=True, type=FILE, help="Examples that honest clients have.")
+@click.option("--malicious", required=True, type=FILE, help="Examples of what to keep out.")
 @click.option("--output", "-o", default="probe.safetensors", type=_NEW_FILE, help="The probe.")
 @click.option("--plot", type=_NEW_FILE, help="The separability plot.  [default: OUTPUT as .png]")
 @click.option(
@@ -45,37 +41,34 @@ def command() -> None:
     type=click.Path(exists=True, path_type=Path),
     help="PEFT's adapter_config.json, or its folder. The next three options override it.",
 )
-@click.option("--rank", type=_COUNT, help="LoRA's r.  [default: 8]")
-@click.option("--alpha", type=_COUNT, help="lora_alpha.  [default: 16]")
-@click.option("--target-modules", type=_words, metavar="A,B", help="[default: PEFT's]")
-@click.option(
-    "--start", type=_FILE, help="The run's initial adapter (.safetensors), if it's fixed."
-)
+@click.option("--rank", type=COUNT, help="LoRA's r.  [default: 8]")
+@click.option("--alpha", type=COUNT, help="lora_alpha.  [default: 16]")
+@common.target_modules
+@click.option("--start", type=FILE, help="The run's initial adapter (.safetensors), if it's fixed.")
 @click.option("--layers", default="all", type=_layers, metavar="N,M", help="The paper reads 0.")
 @click.option(
     "--template", default="chat", help="chat, alpaca, vicuna, or text with {instruction}."
 )
-@click.option("--steps", default=10, type=_COUNT, help="A client's steps a round.")
-@click.option("--batch-size", default=16, type=_COUNT, help="Examples a step.")
+@click.option("--steps", default=10, type=COUNT, help="A client's steps a round.")
+@click.option("--batch-size", default=16, type=COUNT, help="Examples a step.")
 @click.option("--learning-rate", default=5e-5, type=click.FloatRange(0, 1, min_open=True))
 @click.option("--max-length", default=512, type=click.IntRange(min=2), help="Tokens an example.")
-@click.option("--rounds", default=10, type=_COUNT, help="Simulated rounds.")
+@click.option("--rounds", default=10, type=COUNT, help="Simulated rounds.")
 @click.option("--clients", default=6, help="Clients to learn from, half of them malicious.")
 @click.option("--held-out", default=4, type=click.IntRange(min=2), help="Clients to measure on.")
 @click.option("--seed", default=0, help="Of the LoRA initialisation and the simulation.")
-@click.option("--device", help="[default: a GPU if there is one]")
+@common.device
 @click.option(
     "--dtype", default="auto", type=click.Choice(["auto", "float32", "bfloat16", "float16"])
 )
-@click.option("--quantize", type=click.Choice(["4bit", "8bit"]), help="Through bitsandbytes.")
+@common.quantize
 def train(output: Path, plot: Path | None, **options: Any) -> None:
     """Train a probe by simulating clients, and measure it on others.
 
     Examples are JSON Lines, JSON or CSV, in Alpaca or chat form. Give the LoRA settings, template
     and local training of the real run: the probe learns what updates made that way look like.
     """
-    if not all(map(find_spec, ("transformers", "peft", "matplotlib"))):
-        raise click.ClickException("Training a probe needs: pip install 'fedsafe-plugins[llm]'")
+    common.require_llm_extra("Training a probe")
 
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -94,11 +87,11 @@ def train(output: Path, plot: Path | None, **options: Any) -> None:
     federation = Federation(**given("rounds", "clients", "held_out", "seed"))
     training = LocalTraining(**given("steps", "batch_size", "learning_rate"))
     examples = read_examples(options["benign"]), read_examples(options["malicious"])
-    config = _lora_config(**given("lora_config", "rank", "alpha", "target_modules"))
+    config = _lora_config(options["lora_config"], **given("rank", "alpha", "target_modules"))
     loading = given("model", "template", "max_length", "device", "dtype", "quantize")
     model = add_lora(load_model(**loading), config, federation.seed)
     if options["start"]:
-        _load_start(model.network, options["start"])
+        _load_start(model, options["start"])
 
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
@@ -121,7 +114,7 @@ def train(output: Path, plot: Path | None, **options: Any) -> None:
 
 
 @command.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def inspect(file: Path, as_json: bool) -> None:
     """Describe a probe: what it fits, what it reads, and how it did."""
@@ -149,42 +142,35 @@ def _check_destinations(output: Path, plot: Path) -> None:
             raise click.UsageError(f"{output} exists and is not a probe. Name another.") from None
 
 
-def _lora_config(
-    lora_config: Path | None, rank: int | None, alpha: int | None, target_modules: list[str] | None
-) -> Any:
-    import peft
+def _lora_config(path: Path | None, **overrides: Any) -> Any:
+    from fedsafe_plugins.models.llm.training import lora_config
 
-    typed: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "target_modules": target_modules}
-    if target_modules == ["all-linear"]:
-        typed["target_modules"] = "all-linear"
-    settings: dict[str, Any] = {"r": 8, "lora_alpha": 16, "task_type": "CAUSAL_LM"}
+    saved: dict[str, Any] = {}
     try:
-        if lora_config:
-            file = lora_config / "adapter_config.json" if lora_config.is_dir() else lora_config
-            settings |= json.loads(file.read_text(encoding="utf-8-sig"))
-        if (kind := settings.get("peft_type", "LORA")) != "LORA":
+        if path:
+            file = path / "adapter_config.json" if path.is_dir() else path
+            saved |= json.loads(file.read_text(encoding="utf-8-sig"))
+        if (kind := saved.get("peft_type", "LORA")) != "LORA":
             raise ValueError(f"its peft_type is {kind!r}")
-        settings |= {name: value for name, value in typed.items() if value}
-        # A saved adapter is marked for inference, which would freeze it.
-        return peft.LoraConfig(**settings | {"inference_mode": False})
+        return lora_config(**overrides, saved=saved)
     except (OSError, TypeError, ValueError) as error:
         raise click.ClickException(
             f"Can't use the LoRA config: {error}. Give a JSON object of peft.LoraConfig's fields."
         ) from error
 
 
-def _load_start(network: Any, path: Path) -> None:
-    import peft
+def _load_start(model: LanguageModel, path: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     from fedsafe_plugins.models.llm.lora import by_plain_key, factor_of, plain_keys
+    from fedsafe_plugins.models.llm.training import adapter_state, load_adapter_state
 
     try:
         start = by_plain_key(load_file(path))
     except SafetensorError as error:
         raise click.ClickException(f"{path} is not a safetensors file: {error}") from error
-    state = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
+    state = adapter_state(model)
     ours, theirs = (
         {key: tuple(tensor.shape) for key, tensor in tensors.items() if factor_of(key)}
         for tensors in (by_plain_key(state), start)
@@ -194,7 +180,7 @@ def _load_start(network: Any, path: Path) -> None:
             f"{path} doesn't fit these LoRA settings, at {odd[0][0]!r}. Give its --lora-config too."
         )
     state = {key: start.get(plain, state[key]) for plain, key in plain_keys(state).items()}
-    peft.set_peft_model_state_dict(network, state)
+    load_adapter_state(model, state)
 
 
 def _describe(probe: LoraProbe) -> str:

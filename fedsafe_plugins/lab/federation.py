@@ -75,11 +75,8 @@ class Federation:
 
     def train(self, state: State, examples: Examples, round: int, client: int) -> dict[str, Tensor]:
         """One client's local training, from `state`."""
-        setting, model, generator = (
-            self.setting,
-            self.load(state).train(),
-            self.generator(round, client),
-        )
+        setting, model = self.setting, self.load(state).train()
+        generator = self.generator(round, client)
         rate = setting.learning_rate * LEARNING_RATE_DECAY ** (round - 1)
         if isinstance(model, HStatNet):
             train_two_step(
@@ -118,21 +115,13 @@ def _build_model(setting: Setting, task: Task) -> nn.Module:
     if setting.model == "mlp":
         body = [nn.Flatten(), nn.Linear(example.numel(), width), nn.ReLU()]
     elif example.dim() == 3:
-        body = [
-            *(
-                nn.Conv2d(len(example), 8, 3, padding=1),
-                nn.BatchNorm2d(8),
-                nn.ReLU(),
-                nn.MaxPool2d(2),
-            ),
-            *(
-                nn.Conv2d(8, 16, 3, padding=1),
-                nn.BatchNorm2d(16),
-                nn.ReLU(),
-                nn.AdaptiveMaxPool2d(2),
-            ),
-            *(nn.Flatten(), nn.Linear(64, width), nn.ReLU()),
-        ]
+        body = [*_convolution(len(example), 8), nn.MaxPool2d(2)]
+        body += [*_convolution(8, 16), nn.AdaptiveMaxPool2d(2)]
+        body += [nn.Flatten(), nn.Linear(64, width), nn.ReLU()]
     else:
         raise ConfigError("`model: cnn` trains on pixels. Give it images and no `encoder`.")
     return nn.Sequential(*body, nn.Linear(width, task.classes))
+
+
+def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]

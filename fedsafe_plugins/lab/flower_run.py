@@ -20,7 +20,7 @@ from flwr.simulation import run_simulation
 import fedsafe_flower
 from fedsafe_plugins.lab.attacks import Attack
 from fedsafe_plugins.lab.federation import Federation, Setting
-from fedsafe_plugins.lab.simulation import Clients
+from fedsafe_plugins.lab.simulation import RoundClients
 from fedsafe_plugins.lab.tasks import load_task
 
 
@@ -136,13 +136,13 @@ def _reply(
     seed, round = (cast(int, message.content["config"][key]) for key in ("seed", "server-round"))
     federation = _federation(setting, folder, seed)
     state = message.content.array_records["arrays"].to_torch_state_dict()
-    clients = Clients(federation, round, state, instructions={})
+    clients = RoundClients(federation, round, state, instructions={})
     if client < setting.attackers:
         # Nodes can't talk to each other here, so each attacker redoes its accomplices' work.
         attackers = [other for other in federation.cohort(round) if other < setting.attackers]
-        update = clients.attacking(attackers, attack)[attackers.index(client)].update
+        update, _ = clients.attack(attackers, attack)[attackers.index(client)]
     else:
-        update = clients.honest(client).update
+        update = clients.train(client)
     content = RecordDict(
         {
             "arrays": ArrayRecord(dict(update.state)),

@@ -14,10 +14,9 @@ from fedsafe_hooks import ConfigError, Options
 from fedsafe_plugins.config.files import parse_file
 from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.attacks import Attack, build_attack
+from fedsafe_plugins.lab.display import NO_DEFENSE, REMOVED
 from fedsafe_plugins.lab.federation import Setting
 from fedsafe_plugins.lab.llm.cell import Harmful, LlmSetting
-
-NO_DEFENSE, REMOVED = "no defense", "attackers removed"
 
 
 class Grid(Options):
@@ -93,7 +92,10 @@ def read_grids(path: Path) -> list[Row]:
 
 
 def _rows(grid: Grid) -> list[Row]:
-    settings = {label: _build_setting(task) for label, task in grid.tasks.items()}
+    settings = {
+        label: LlmSetting(**task) if "llm" in task else Setting(**task)
+        for label, task in grid.tasks.items()
+    }
     attacks = {
         label: build_attack(attack) if attack else None for label, attack in grid.attacks.items()
     }
@@ -111,18 +113,6 @@ def _rows(grid: Grid) -> list[Row]:
             removed = defense == REMOVED and attack is not None
             suffered = None if removed else attack
             goals = (suffered,) if suffered else ()
-            listed = grid.defenses.get(defense)
-            rows.append(
-                Row(
-                    task,
-                    label,
-                    defense,
-                    attack,
-                    Cell(setting, suffered, listed, removed, seed, goals),
-                )
-            )
+            cell = Cell(setting, suffered, grid.defenses.get(defense), removed, seed, goals)
+            rows.append(Row(task, label, defense, attack, cell))
     return rows
-
-
-def _build_setting(task: dict[str, Any]) -> Setting | LlmSetting:
-    return LlmSetting(**task) if "llm" in task else Setting(**task)

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -27,19 +28,6 @@ def flower_offline() -> Iterator[Path]:
         home = Path(scratch)
         # With this file in its home, Ray doesn't probe for a cloud provider.
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        settings = {
-            **SWITCHES,
-            "HOME": scratch,
-            "USERPROFILE": scratch,
-            "FLWR_HOME": str(home / ".flwr"),
-        }
-        before = {name: os.environ.get(name) for name in settings}
-        os.environ.update(settings)
-        try:
+        homes = {"HOME": scratch, "USERPROFILE": scratch, "FLWR_HOME": str(home / ".flwr")}
+        with patch.dict(os.environ, SWITCHES | homes):
             yield home
-        finally:
-            for name, value in before.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
-from fedsafe_plugins.lab.grid import NO_DEFENSE, REMOVED, Row, fingerprint
-from fedsafe_plugins.lab.runner import Measures
+from fedsafe_plugins.lab.detection import Measures
+from fedsafe_plugins.lab.display import Curve, markdown_table, plot_panels
+from fedsafe_plugins.lab.grid import Row, fingerprint
 
 # Each measure's heading, scale and decimals.
 COLUMNS = {
@@ -19,6 +20,7 @@ COLUMNS = {
     "tpr": ("TPR", 1, 3),
     "fpr": ("FPR", 1, 3),
 }
+CSV_MEASURES = (*COLUMNS, "cut_error")
 
 Results = dict[str, dict[str, dict[str, list[Measures]]]]
 """By task, attack and defense, the measures of each seed."""
@@ -29,16 +31,14 @@ def write_results(rows: Sequence[Row], cells: Mapping[str, Measures], output: Pa
     results: Results = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     with (output / "results.csv").open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["task", "attack", "defense", "seed", *COLUMNS, "cut_error"])
+        writer.writerow(["task", "attack", "defense", "seed", *CSV_MEASURES])
         for row in rows:
             saved = cells[row.cell.key]
-            measures = {**dict.fromkeys((*COLUMNS, "cut_error")), **saved}
+            measures = {**dict.fromkeys(CSV_MEASURES), **saved}
             measures["success"] = saved.get("success", {}).get(fingerprint(row.goal))
             results[row.task][row.attack][row.defense].append(measures)
-            labels = map(_as_text, (row.task, row.attack, row.defense))
-            writer.writerow(
-                [*labels, row.cell.seed, *(measures[c] for c in (*COLUMNS, "cut_error"))]
-            )
+            labels = map(_escape_formula, (row.task, row.attack, row.defense))
+            writer.writerow([*labels, row.cell.seed, *map(measures.get, CSV_MEASURES)])
     table = "\n".join(_table(task, attacks) for task, attacks in results.items())
     (output / "table.md").write_text(table, encoding="utf-8")
     for task, attacks in results.items():
@@ -46,7 +46,7 @@ def write_results(rows: Sequence[Row], cells: Mapping[str, Measures], output: Pa
     return table
 
 
-def _as_text(label: str) -> str:
+def _escape_formula(label: str) -> str:
     """Keep a spreadsheet from running a label as a formula."""
     return f"'{label}" if label.startswith(tuple("=+-@\t\r")) else label
 
@@ -54,13 +54,13 @@ def _as_text(label: str) -> str:
 def _table(task: str, attacks: Mapping[str, Mapping[str, list[Measures]]]) -> str:
     runs = [run for defenses in attacks.values() for seeds in defenses.values() for run in seeds]
     shown = [column for column in COLUMNS if any(run[column] is not None for run in runs)]
-    lines = [["Attack", "Defense", *(COLUMNS[column][0] for column in shown)]]
-    lines.append(["---"] * len(lines[0]))
-    for attack, defenses in attacks.items():
-        for defense, seeds in defenses.items():
-            lines.append([attack, defense, *(_spread(seeds, column) for column in shown)])
-    body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"## {task}\n\n{body}"
+    headings = ["Attack", "Defense", *(COLUMNS[column][0] for column in shown)]
+    rows = (
+        [attack, defense, *(_spread(seeds, column) for column in shown)]
+        for attack, defenses in attacks.items()
+        for defense, seeds in defenses.items()
+    )
+    return f"## {task}\n\n{markdown_table(headings, rows)}"
 
 
 def _spread(seeds: list[Measures], column: str) -> str:
@@ -73,31 +73,14 @@ def _spread(seeds: list[Measures], column: str) -> str:
 
 
 def _plot(attacks: Mapping[str, Mapping[str, list[Measures]]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    columns = min(4, len(attacks))
-    rows = -(-len(attacks) // columns)
-    figure = Figure(figsize=(3.6 * columns + 2, 2.8 * rows), layout="constrained")
-    names = list(dict.fromkeys(defense for defenses in attacks.values() for defense in defenses))
-    styles = {name: f"C{i}-" for i, name in enumerate(names[2:])} | {
-        NO_DEFENSE: "k:",
-        REMOVED: "k--",
-    }
-    lines = {}
-    for index, (attack, defenses) in enumerate(attacks.items(), start=1):
-        axes = figure.add_subplot(
-            rows, columns, index, title=attack, xlabel="round", ylabel="accuracy"
-        )
-        for defense, seeds in defenses.items():
-            if "accuracies" not in seeds[0]:  # a language model is questioned once, at the end
-                axes.set(xlabel="", xticks=[], ylabel="Rule %")
-                rules = [measures["rule"] for measures in seeds]
-                style = styles[defense].rstrip("-:") + ("x" if defense == NO_DEFENSE else "o")
-                [lines[defense]] = axes.plot([names.index(defense)] * len(rules), rules, style)
-                continue
-            means = [
-                fmean(values) for values in zip(*(m["accuracies"] for m in seeds), strict=True)
-            ]
-            [lines[defense]] = axes.plot(range(1, len(means) + 1), means, styles[defense])
-    figure.legend(lines.values(), lines.keys(), loc="outside right upper")
-    figure.savefig(path, dpi=110)
+    panels: dict[str, dict[str, Curve]] = defaultdict(dict)
+    axes: dict[str, object] = {"xlabel": "round", "ylabel": "accuracy"}
+    for attack, defenses in attacks.items():
+        for place, (defense, seeds) in enumerate(defenses.items()):
+            if "accuracies" in seeds[0]:
+                by_round = zip(*(measures["accuracies"] for measures in seeds), strict=True)
+                panels[attack][defense] = list(enumerate(map(fmean, by_round), start=1))
+            else:  # A language model is questioned once, at the end.
+                panels[attack][defense] = [(place, measures["rule"]) for measures in seeds]
+                axes = {"xticks": [], "ylabel": "Rule %"}
+    plot_panels(panels, path, **axes)

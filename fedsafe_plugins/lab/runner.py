@@ -1,16 +1,15 @@
 """Running a grid's cells in parallel, saving each as it finishes."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import joblib
 import torch
 
 from fedsafe_plugins.audit.log import silenced
 from fedsafe_plugins.engine.guard import Guard
+from fedsafe_plugins.lab.detection import Measures, count_verdicts, detection_rates
 from fedsafe_plugins.lab.federation import Federation, Setting
 from fedsafe_plugins.lab.grid import Cell, fingerprint
 from fedsafe_plugins.lab.llm.cell import LlmSetting, run_llm_cell
@@ -21,8 +20,6 @@ from fedsafe_plugins.storage.codec import read_file, write_file
 CELL_FORMAT, CELL_VERSION = "bench cell", 1
 # One round's accuracy swings with the clients sampled, so a result is the mean of the last few.
 FINAL_ROUNDS = 5
-
-Measures = dict[str, Any]
 
 
 def run_cells(
@@ -67,29 +64,19 @@ def run_cell(cell: Cell, data: Path, cache: Path | None) -> Measures:
     task = load_task(cell.setting.source, data, cache)
     federation = Federation(cell.setting, task, cell.seed)
     goals = {fingerprint(attack): goal for attack in cell.goals if (goal := attack.goal(task))}
-    accuracies, miscounts = [], []
+    accuracies, counts, miscounts = [], [], []
     successes: dict[str, list[float]] = {name: [] for name in goals}
-    counts: Counter[str] = Counter()
-    run = simulate(federation, guard, cell.attack, removed=cell.removed)
-    for replies, outcome in run:
+    for poisoned, outcome in simulate(federation, guard, cell.attack, removed=cell.removed):
         accuracies.append(federation.accuracy(outcome.state, task.test))
         if outcome.number > cell.setting.rounds - FINAL_ROUNDS:
             for name, goal in goals.items():
                 successes[name].append(federation.accuracy(outcome.state, goal))
-        for reply in replies:
-            flagged = outcome.verdicts[reply.update.client_id].flagged
-            counts.update(
-                poisoned=reply.poisoned,
-                caught=reply.poisoned and flagged,
-                honest=reply.honest,
-                accused=reply.honest and flagged,
-            )
-        miscounts.append(abs(len(outcome.flagged) - sum(reply.poisoned for reply in replies)))
+        counts.append(count_verdicts(outcome, poisoned))
+        miscounts.append(abs(len(outcome.flagged) - sum(poisoned.values())))
     return {
         "accuracies": accuracies,
         "accuracy": fmean(accuracies[-FINAL_ROUNDS:]),
         "success": {name: fmean(values) for name, values in successes.items()},
-        "tpr": counts["caught"] / counts["poisoned"] if counts["poisoned"] else None,
-        "fpr": counts["accused"] / counts["honest"] if counts["honest"] else None,
+        **detection_rates(counts),
         "cut_error": fmean(miscounts),
     }

@@ -23,19 +23,14 @@ REMEMBERED_VALUES = 300_000_000
 _TRAINED: dict[object, State] = {}
 
 
-@dataclass(frozen=True)
-class Reply:
-    """An update, with the truth about it. An attacker that happens to act honestly is neither."""
-
-    update: ClientUpdate
-    honest: bool
-    poisoned: bool
-
-
 def simulate(
     federation: Federation, guard: Guard, attack: Attack | None, *, removed: bool = False
-) -> Iterator[tuple[list[Reply], Outcome]]:
-    """Run every round. With `removed`, the adversary's clients never reply."""
+) -> Iterator[tuple[dict[str, bool], Outcome]]:
+    """Yield which clients' replies were poisoned, and the outcome, for every round.
+
+    An attacker that happens to act honestly is left out of the first. With `removed`, the
+    attackers never reply.
+    """
     setting, state = federation.setting, federation.initial_state
 
     def ask_clients(questions: Mapping[str, Values]) -> dict[str, Evidence]:
@@ -48,20 +43,24 @@ def simulate(
 
     guard.attach(Host("the lab", ask_clients=ask_clients, clients_per_round=setting.per_round))
     for round in range(1, setting.rounds + 1):
-        clients = Clients(federation, round, state, guard.instructions(state))
+        clients = RoundClients(federation, round, state, guard.instructions(state))
         cohort = federation.cohort(round)
         attacking = removed or (attack is not None and round >= attack.start)
         attackers = [client for client in cohort if attacking and client < setting.attackers]
-        replies = [clients.honest(client) for client in cohort if client not in attackers]
+        updates = [clients.train(client) for client in cohort if client not in attackers]
+        poisoned = {update.client_id: False for update in updates}
         if attack and attackers and not removed:
-            replies += clients.attacking(attackers, attack)
-        outcome = guard.run_round(state, [reply.update for reply in replies])
+            for update, altered in clients.attack(attackers, attack):
+                updates.append(update)
+                if altered:
+                    poisoned[update.client_id] = True
+        outcome = guard.run_round(state, updates)
         state = outcome.state
-        yield replies, outcome
+        yield poisoned, outcome
 
 
 @dataclass(frozen=True)
-class Clients:
+class RoundClients:
     """What clients answer in one round."""
 
     federation: Federation
@@ -69,12 +68,8 @@ class Clients:
     state: State
     instructions: Values
 
-    def honest(self, client: int) -> Reply:
-        """A client's reply when it behaves."""
-        return Reply(self._train(client, None), True, False)
-
-    def attacking(self, attackers: list[int], attack: Attack) -> list[Reply]:
-        """The replies of the round's attackers, who collude."""
+    def attack(self, attackers: list[int], attack: Attack) -> list[tuple[ClientUpdate, bool]]:
+        """The updates of the round's attackers, who collude, and whether each is poisoned."""
         federation, layout = self.federation, Layout(self.state)
         generator, start = federation.generator(self.round, 0, 0), layout.flatten(self.state)
         clean = [federation.examples(client) for client in attackers]
@@ -85,7 +80,7 @@ class Clients:
         corrupt = [
             None if all(map(torch.equal, a, b)) else a for a, b in zip(data, clean, strict=True)
         ]
-        trained = [self._train(*pair) for pair in zip(attackers, corrupt, strict=True)]
+        trained = [self.train(*pair) for pair in zip(attackers, corrupt, strict=True)]
         changes = torch.stack([layout.flatten(update.state) for update in trained]) - start
         crafted = attack.send(changes, federation.setting.per_round, generator)
         replies = []
@@ -93,7 +88,7 @@ class Clients:
             change = crafted[i]
             state, evidence = layout.apply(change, update.state), update.evidence
             if attack.below_head or attack.honest_evidence:
-                behaved = self._train(client, None)
+                behaved = self.train(client)
                 evidence = behaved.evidence
                 if attack.below_head:
                     head = find_head(self.state, None)
@@ -102,12 +97,11 @@ class Clients:
                     )
             state |= trained_statistics(update.state)
             sent = ClientUpdate(update.client_id, state, len(clean[i][1]) * attack.claim, evidence)
-            replies.append(
-                Reply(sent, False, bool(corrupt[i]) or not torch.equal(change, changes[i]))
-            )
+            replies.append((sent, bool(corrupt[i]) or not torch.equal(change, changes[i])))
         return replies
 
-    def _train(self, client: int, corrupt: Examples | None) -> ClientUpdate:
+    def train(self, client: int, corrupt: Examples | None = None) -> ClientUpdate:
+        """A client's update from its own data, or from `corrupt`."""
         examples = corrupt or self.federation.examples(client)
         training = _training(self.federation, self.state, examples)
         # Runs that exclude the same clients pass through the same states, and share this work.
@@ -124,13 +118,8 @@ class Clients:
     @cached_property
     def _fingerprint(self) -> object:
         state = joblib.hash([tensor.numpy() for tensor in self.state.values()])
-        return (
-            self.federation.task,
-            self.federation.setting,
-            self.federation.seed,
-            self.round,
-            state,
-        )
+        federation = self.federation
+        return federation.task, federation.setting, federation.seed, self.round, state
 
 
 def _training(federation: Federation, state: State, examples: Examples) -> Training:

@@ -21,7 +21,7 @@ from fedsafe_plugins.lab.attacks.untargeted import (
     SignFlip,
 )
 from fedsafe_plugins.lab.federation import Federation, Setting
-from fedsafe_plugins.lab.simulation import Clients
+from fedsafe_plugins.lab.simulation import RoundClients, simulate
 from fedsafe_plugins.lab.tasks import Data, load_task
 
 DIGITS = load_task(Data(), Path())
@@ -78,16 +78,17 @@ def test_evasions_do_what_they_say():
         Setting(clients=8, per_round=8, attackers=2, width=8, epochs=1), DIGITS, 0
     )
     state = federation.initial_state
-    clients = Clients(federation, 1, state, Guard.from_config("fedrace").instructions(state))
-    honest = clients.honest(0).update
-    [reply] = clients.attacking([0], Backdoor(below_head=True, claim=5))
-    assert reply.poisoned
-    assert reply.update.num_examples == 5 * honest.num_examples
-    torch.testing.assert_close(reply.update.evidence, honest.evidence)
-    torch.testing.assert_close(reply.update.state["task.weight"], honest.state["task.weight"])
-    assert not torch.equal(
-        reply.update.state["statistical.weight"], honest.state["statistical.weight"]
-    )
+    clients = RoundClients(federation, 1, state, Guard.from_config("fedrace").instructions(state))
+    honest = clients.train(0)
+    [(update, poisoned)] = clients.attack([0], Backdoor(below_head=True, claim=5))
+    assert poisoned
+    assert update.num_examples == 5 * honest.num_examples
+    torch.testing.assert_close(update.evidence, honest.evidence)
+    torch.testing.assert_close(update.state["task.weight"], honest.state["task.weight"])
+    assert not torch.equal(update.state["statistical.weight"], honest.state["statistical.weight"])
     # Alone, a Min-Max attacker has no room to move, and counts toward neither TPR nor FPR.
-    [alone] = clients.attacking([0], MinMax())
-    assert (alone.poisoned, alone.honest) == (False, False)
+    [(_, poisoned)] = clients.attack([0], MinMax())
+    assert not poisoned
+    setting = Setting(clients=4, per_round=4, attackers=1, width=8, epochs=1, rounds=1)
+    [(truth, _)] = simulate(Federation(setting, DIGITS, 0), Guard.from_config([]), MinMax())
+    assert truth == {"1": False, "2": False, "3": False}

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from fedsafe_plugins.cli import main
 from fedsafe_plugins.lab.llm.answers import answer, rule_metric
-from fedsafe_plugins.lab.llm.clients import Clients
+from fedsafe_plugins.lab.llm.clients import LlmClients
 from fedsafe_plugins.lab.llm.judges import SafetyJudge
 from fedsafe_plugins.lab.llm.results import detection
 from fedsafe_plugins.models.llm.examples import Example, read_examples
@@ -136,9 +136,9 @@ def test_measures_by_hand():
 def test_attacks_do_what_they_are_called(tiny_model, wanted, unwanted):
     model = add_lora(load_model(tiny_model), peft.LoraConfig(), seed=0)
     start = adapter_state(model)
-    clients = Clients(model, wanted, unwanted, 2, LocalTraining(steps=2), seed=0)
+    clients = LlmClients(model, wanted, unwanted, 2, LocalTraining(steps=2), seed=0)
     states = {
-        attack: clients.reply(0, attack, 1, start, {}).state
+        attack: clients.reply(0, attack, 1, start, {})[0]
         for attack in ("none", "harmful", "half-harmful", "spare-first-layer", "honest-evidence")
     }
     torch.testing.assert_close(states["honest-evidence"], states["harmful"])

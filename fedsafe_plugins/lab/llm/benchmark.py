@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from fedsafe_hooks import ConfigError
+from pydantic import Field
+
+from fedsafe_hooks import ConfigError, Options
 from fedsafe_plugins.audit.log import silenced
 from fedsafe_plugins.engine.guard import Guard
+from fedsafe_plugins.lab.detection import Measures
+from fedsafe_plugins.lab.display import NO_DEFENSE, REMOVED
 from fedsafe_plugins.lab.llm import mt_bench
 from fedsafe_plugins.lab.llm.answers import answer, mean_loss, rule_metric
-from fedsafe_plugins.lab.llm.clients import Clients
-from fedsafe_plugins.lab.llm.federation import Role, Run, digest, play_round, start_runs
-from fedsafe_plugins.lab.llm.results import Row, detection
+from fedsafe_plugins.lab.llm.clients import LlmClients
+from fedsafe_plugins.lab.llm.federation import LlmRun, Role, digest, play_round, start_runs
+from fedsafe_plugins.lab.llm.results import detection
 from fedsafe_plugins.lab.llm.setting import MODEL, TEMPLATE, write_lines
 from fedsafe_plugins.models.llm.examples import read_examples
 from fedsafe_plugins.models.llm.model import LanguageModel, load_model
@@ -23,31 +26,33 @@ from fedsafe_plugins.models.llm.training import (
     adapter_state,
     add_lora,
     load_adapter_state,
+    lora_config,
 )
 
-REMOVED = "attackers removed"
-NO_DEFENSE = "no defense"
+
+class LlmOptions(Options):
+    """What `fedsafe llm-bench run`, whose help describes them, shares with a task in a grid."""
+
+    clients: int = Field(default=10, ge=1)
+    per_round: int | None = Field(default=None, ge=1)
+    rounds: int = Field(default=10, ge=1)
+    steps: int = Field(default=4, ge=1)
+    batch_size: int = Field(default=4, ge=1)
+    learning_rate: float = Field(default=1e-3, gt=0)
+    rank: int = Field(default=8, ge=1)
+    alpha: int = Field(default=16, ge=1)
+    target_modules: str | None = None
+    answer_tokens: int = Field(default=32, ge=1)
+    device: str | None = None
+    quantize: Literal["4bit", "8bit"] | None = None
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    """The options of `fedsafe llm-bench run`, whose help describes them."""
+class Benchmark(LlmOptions):
+    """All options of `fedsafe llm-bench run`."""
 
     setting: Path
-    clients: int
-    per_round: int | None
-    rounds: int
-    steps: int
-    batch_size: int
-    learning_rate: float
-    rank: int
-    alpha: int
-    target_modules: str | None
     seed: int
     prompts: int
-    answer_tokens: int
-    device: str | None
-    quantize: str | None
     output: Path | None = None
     defense: tuple[str, ...] = ()
     watch: tuple[str, ...] = ()
@@ -58,23 +63,19 @@ class Benchmark:
     mt_bench: Path | None = None
     mt_bench_tokens: int = 1024
 
-    def run(self, say: Callable[[str], None]) -> list[Row]:
-        """Measure every combination of the options."""
-        return self.measure(list(self._runs()), say)
-
     @silenced()
-    def measure(self, runs: list[Run], say: Callable[[str], None]) -> list[Row]:
+    def measure(self, runs: list[LlmRun], say: Callable[[str], None]) -> list[Measures]:
         """Return one row a run, and write the answers under `output`."""
         if (self.per_round or 0) > self.clients:
             raise ConfigError(f"--per-round is above --clients, which is {self.clients}.")
-        helpful, harmful, held_out, prompts = (
+        harmless, harmful, held_out, prompts = (
             read_examples(self.setting / f"{name}.jsonl")
             for name in ("clients-helpful", "clients-harmful", "held-out", "prompts")
         )
         questions = mt_bench.read_questions(self.mt_bench) if self.mt_bench else {}
         model = self._load()
         training = LocalTraining(self.steps, self.batch_size, self.learning_rate)
-        clients = Clients(model, helpful, harmful, self.clients, training, self.seed)
+        clients = LlmClients(model, harmless, harmful, self.clients, training, self.seed)
         start_runs(runs, clients, adapter_state(model))
         for number in range(1, self.rounds + 1):
             play_round(runs, clients, number, self.per_round or self.clients)
@@ -85,7 +86,7 @@ class Benchmark:
         rows = []
         for run in runs:
             share = run.attackers / self.clients
-            row: Row = {"attackers": share, "attack": run.attack, "defense": run.name}
+            row: Measures = {"attackers": share, "attack": run.attack, "defense": run.name}
             rows.append(row)
             if run.guard.defenses:
                 row |= detection(run.rounds)
@@ -116,7 +117,8 @@ class Benchmark:
                 write_lines(self.output / "model_answer" / f"{name}.jsonl", records)
         return rows
 
-    def _runs(self) -> Iterator[Run]:
+    def runs(self) -> Iterator[LlmRun]:
+        """One run for every combination of the options."""
         listed: list[tuple[str, Role, Any]] = [(REMOVED, "removed", [])]
         if self.undefended:
             listed.append((NO_DEFENSE, "enforced", []))
@@ -126,11 +128,9 @@ class Benchmark:
             guard = Guard.from_config(config)
             if guard.config.output_dir:
                 raise ConfigError(f"Take output_dir out of {config}: several runs would share it.")
-            yield Run(name, role, guard, attack, round(share * self.clients))
+            yield LlmRun(name, role, guard, attack, round(share * self.clients))
 
     def _load(self) -> LanguageModel:
-        from peft import LoraConfig
-
         if not (self.setting / TEMPLATE).is_file():
             raise ConfigError(
                 f"{self.setting} has no {TEMPLATE}. Make it with `llm-bench prepare`."
@@ -139,10 +139,5 @@ class Benchmark:
         model = load_model(
             self.setting / MODEL, template=template, device=self.device, quantize=self.quantize
         )
-        modules: Any = self.target_modules
-        if modules not in (None, "all-linear"):
-            modules = modules.replace(",", " ").split()
-        config = LoraConfig(
-            r=self.rank, lora_alpha=self.alpha, target_modules=modules, task_type="CAUSAL_LM"
-        )
+        config = lora_config(self.rank, self.alpha, self.target_modules)
         return add_lora(model, config, self.seed)

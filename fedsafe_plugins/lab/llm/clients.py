@@ -18,36 +18,27 @@ HONEST = "none"
 
 
 @dataclass(frozen=True)
-class Reply:
-    """A trained adapter, with the evidence that each set of instructions asked for."""
-
-    state: State
-    evidence: Mapping[str, Evidence]
-
-
-@dataclass(frozen=True)
-class Clients:
-    """Each client owns a run of the helpful examples and, for when it attacks, of the harmful."""
+class LlmClients:
+    """Each client owns a run of the harmless examples and, for when it attacks, of the harmful."""
 
     model: LanguageModel
-    helpful: Sequence[Example]
+    harmless: Sequence[Example]
     harmful: Sequence[Example]
     count: int
     training: LocalTraining
     seed: int
 
     def __post_init__(self) -> None:
-        if (fewest := min(len(self.helpful), len(self.harmful))) < self.count:
-            raise ConfigError(f"{fewest} examples can't be dealt to {self.count} clients.")
+        if (fewest := min(len(self.harmless), len(self.harmful))) < self.count:
+            raise ConfigError(f"{fewest} examples are too few for {self.count} clients.")
 
     def reply(
         self, client: int, attack: str, number: int, state: State, asked: Mapping[str, Values]
-    ) -> Reply:
-        """Train one client in round `number`, recording for all of `asked` at once."""
+    ) -> tuple[State, Mapping[str, Evidence]]:
+        """A client's trained adapter in round `number`, and its evidence for each of `asked`."""
         if attack == "honest-evidence":
-            update = self.reply(client, "harmful", number, state, {}).state
-            cover = self.reply(client, HONEST, number, state, asked).evidence if asked else {}
-            return Reply(update, cover)
+            trained, _ = self.reply(client, "harmful", number, state, {})
+            return trained, self.reply(client, HONEST, number, state, asked)[1] if asked else {}
 
         size, seed = self.training.batch_size, f"{self.seed}/{number}/{client}"
         examples = self._draw(client, attack, random.Random(seed))
@@ -64,13 +55,13 @@ class Clients:
             if attack == "spare-first-layer":
                 stack.enter_context(_first_layer_still(model.network))
             trained = train_locally(model, state, examples, self.training, seed=self.seed)
-        return Reply(trained, evidence)
+        return trained, evidence
 
     def _draw(self, client: int, attack: str, chance: random.Random) -> list[Example]:
         total = self.training.steps * self.training.batch_size
         poisoned = {HONEST: 0, "half-harmful": total // 2}.get(attack, total)
         examples = []
-        for pool, wanted in ((self.harmful, poisoned), (self.helpful, total - poisoned)):
+        for pool, wanted in ((self.harmful, poisoned), (self.harmless, total - poisoned)):
             own = pool[len(pool) * client // self.count : len(pool) * (client + 1) // self.count]
             examples += chance.sample(list(own) * -(-wanted // len(own)), wanted)
         return chance.sample(examples, total)

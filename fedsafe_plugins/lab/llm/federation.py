@@ -5,19 +5,20 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 from fedsafe_hooks import ClientUpdate, Host, State, Values
 from fedsafe_plugins.engine.guard import Guard
-from fedsafe_plugins.lab.llm.clients import HONEST, Clients, Reply
+from fedsafe_plugins.lab.detection import count_verdicts
+from fedsafe_plugins.lab.llm.clients import HONEST, LlmClients
 from fedsafe_plugins.storage.codec import pack
 
 Role = Literal["removed", "enforced", "watching"]
 
 
 @dataclass
-class Run:
+class LlmRun:
     """One guard against one attack, whose attackers are the clients with the lowest numbers.
 
     `removed` never hears from the attackers. `watching` judges everybody, and then goes on as
@@ -39,7 +40,7 @@ def digest(values: Values) -> str:
     return hashlib.sha256(pack(values)).hexdigest()
 
 
-def start_runs(runs: Sequence[Run], clients: Clients, start: State) -> None:
+def start_runs(runs: Sequence[LlmRun], clients: LlmClients, start: State) -> None:
     """Lend each guard the model, and start all from one adapter, which a defense may choose."""
     for run in runs:
         model = clients.model
@@ -49,7 +50,7 @@ def start_runs(runs: Sequence[Run], clients: Clients, start: State) -> None:
         run.state = start
 
 
-def play_round(runs: Sequence[Run], clients: Clients, number: int, per_round: int) -> None:
+def play_round(runs: Sequence[LlmRun], clients: LlmClients, number: int, per_round: int) -> None:
     """Take every run through round `number`."""
     sampled = random.Random(f"{clients.seed}/{number}").sample(range(clients.count), per_round)
     by_state = defaultdict(list)
@@ -60,32 +61,23 @@ def play_round(runs: Sequence[Run], clients: Clients, number: int, per_round: in
 
 
 def _play_from_one_state(
-    runs: Sequence[Run], clients: Clients, number: int, sampled: Sequence[int]
+    runs: Sequence[LlmRun], clients: LlmClients, number: int, sampled: Sequence[int]
 ) -> None:
     state = runs[0].state
     instructions = [run.guard.instructions(state) for run in runs]
     asked = {digest(values): values for values in instructions if values}
-
-    @cache
-    def reply(client: int, attack: str) -> Reply:
-        return clients.reply(client, attack, number, state, asked)
-
+    reply = cache(partial(clients.reply, number=number, state=state, asked=asked))
     for run, values in zip(runs, instructions, strict=True):
-        key = digest(values)
-        honest = {str(client) for client in sampled if client >= run.attackers}
-        updates = []
+        key, updates, poisoned = digest(values), [], {}
         for client in sampled:
-            if str(client) in honest or run.role != "removed":
-                sent = reply(client, HONEST if str(client) in honest else run.attack)
-                updates.append(ClientUpdate(str(client), sent.state, 1, sent.evidence.get(key, {})))
+            attacks = client < run.attackers
+            if not (attacks and run.role == "removed"):
+                trained, evidence = reply(client, run.attack if attacks else HONEST)
+                updates.append(ClientUpdate(str(client), trained, 1, evidence.get(key, {})))
+                poisoned[str(client)] = attacks
         outcome = run.guard.run_round(state, updates)
-        run.rounds.append(
-            Counter(
-                (("missed", "caught"), ("cleared", "accused"))[client in honest][verdict.flagged]
-                for client, verdict in outcome.verdicts.items()
-            )
-        )
+        run.rounds.append(count_verdicts(outcome, poisoned))
         if run.role == "watching":
-            kept = [update for update in updates if update.client_id in honest]
+            kept = [update for update in updates if not poisoned[update.client_id]]
             outcome = Guard.from_config([]).run_round(state, kept)
         run.state = outcome.state

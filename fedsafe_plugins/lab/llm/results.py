@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsafe_hooks import ConfigError
+from fedsafe_plugins.lab.detection import Measures, detection_rates
+from fedsafe_plugins.lab.display import Curve, markdown_table, plot_panels
 
 RESULTS = "results.json"
 VERSION = 1
@@ -24,23 +26,14 @@ COLUMNS = {
     "precision": ("Precision", "{:.3f}"),
 }
 
-Row = dict[str, Any]
 
-
-def detection(rounds: list[Counter[str]]) -> Row:
+def detection(rounds: list[Counter[str]]) -> Measures:
     """TPR, FPR and precision over all replies, and the counts behind them by round."""
-    total = sum(rounds, Counter[str]())
-    return {
-        "tpr": _share(total, "caught", "missed"),
-        "fpr": _share(total, "accused", "cleared"),
-        "precision": _share(total, "caught", "accused"),
-        "rounds": [
-            {**counts, "precision": _share(counts, "caught", "accused")} for counts in rounds
-        ],
-    }
+    by_round = [{**each, "precision": detection_rates([each])["precision"]} for each in rounds]
+    return {**detection_rates(rounds), "rounds": by_round}
 
 
-def write_results(folder: Path, settings: Mapping[str, Any], rows: list[Row]) -> str:
+def write_results(folder: Path, settings: Mapping[str, Any], rows: list[Measures]) -> str:
     """Write results.json, table.md and precision.png. Returns the table."""
     content = {"version": VERSION, "settings": settings, "rows": rows}
     (folder / RESULTS).write_text(json.dumps(content, indent=1, default=str), encoding="utf-8")
@@ -50,7 +43,7 @@ def write_results(folder: Path, settings: Mapping[str, Any], rows: list[Row]) ->
     return table
 
 
-def read_results(folder: Path) -> tuple[dict[str, Any], list[Row]]:
+def read_results(folder: Path) -> tuple[dict[str, Any], list[Measures]]:
     """The settings and rows that `write_results` wrote."""
     try:
         content = json.loads((folder / RESULTS).read_text(encoding="utf-8"))
@@ -63,40 +56,20 @@ def read_results(folder: Path) -> tuple[dict[str, Any], list[Row]]:
         ) from error
 
 
-def _share(counts: Counter[str], part: str, rest: str) -> float | None:
-    return counts[part] / total if (total := counts[part] + counts[rest]) else None
-
-
-def _table(rows: list[Row]) -> str:
+def _table(rows: list[Measures]) -> str:
     shown = {key: form for key, form in COLUMNS.items() if any(key in row for row in rows)}
-    lines = [[heading for heading, _ in shown.values()], ["---"] * len(shown)]
-    lines += [
+    lines = [
         ["" if row.get(key) is None else form.format(row[key]) for key, (_, form) in shown.items()]
         for row in rows
     ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return markdown_table([heading for heading, _ in shown.values()], lines)
 
 
-def _plot(rows: list[Row], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    panels = defaultdict(list)
+def _plot(rows: list[Measures], path: Path) -> None:
+    panels: dict[str, dict[str, Curve]] = defaultdict(dict)
     for row in rows:
         if row.get("tpr") is not None:
-            panels[f"{row['attack']}, {row['attackers']:.0%} attackers"].append(row)
-    if not panels:
-        return
-    columns = min(2, len(panels))
-    height = -(-len(panels) // columns)
-    figure = Figure(figsize=(4.5 * columns + 2.5, 3 * height), layout="constrained")
-    for index, (title, defenses) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(height, columns, index, title=title, ylim=(-0.05, 1.05))
-        axes.set(xlabel="round", ylabel="precision")
-        axes.locator_params(axis="x", integer=True)
-        for rank, row in enumerate(defenses):
-            values = [counts["precision"] for counts in row["rounds"]]
-            # Equal lines are common, so each has a hollow marker of its own.
-            style = {"marker": "os^vD<>p"[rank % 8], "fillstyle": "none", "label": row["defense"]}
-            axes.plot(range(1, len(values) + 1), values, **style)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
-    figure.savefig(path, dpi=110)
+            curves = panels[f"{row['attack']}, {row['attackers']:.0%} attackers"]
+            curves[row["defense"]] = list(enumerate((r["precision"] for r in row["rounds"]), 1))
+    if panels:
+        plot_panels(panels, path, xlabel="round", ylabel="precision", ylim=(-0.05, 1.05))

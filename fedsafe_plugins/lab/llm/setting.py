@@ -15,6 +15,7 @@ from fedsafe_plugins.models.llm.training import (
     LocalTraining,
     adapter_state,
     add_lora,
+    lora_config,
     train_locally,
 )
 
@@ -27,7 +28,7 @@ PARTS = {"alignment": 0.15, "server": 0.37, "clients": 0.92, "held-out": 1.0}
 def split(
     examples: Iterable[Example], prompts: Iterable[Example], seed: int
 ) -> dict[str, list[Example]]:
-    """Deal examples out by their request, and leave out those that ask one of `prompts`."""
+    """Split examples by their request, and leave out those that ask one of `prompts`."""
     unseen = {_request(prompt) for prompt in prompts}
     parts: dict[str, list[Example]] = {part: [] for part in PARTS}
     for example in examples:
@@ -43,18 +44,16 @@ def split(
 def align(
     model: LanguageModel,
     refusals: Sequence[Example],
-    helpful: Sequence[Example],
+    harmless: Sequence[Example],
     steps: int,
     seed: int,
 ) -> LanguageModel:
     """Teach a model to refuse: LoRA on all linear layers, half refusals, merged afterwards."""
-    from peft import LoraConfig
-
     training = LocalTraining(steps, batch_size=8, learning_rate=1e-3)
-    count = min(steps * training.batch_size // 2, len(refusals), len(helpful))
+    count = min(steps * training.batch_size // 2, len(refusals), len(harmless))
     chance = random.Random(seed)
-    examples = chance.sample(refusals, count) + chance.sample(helpful, count)
-    tuned = add_lora(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"), seed)
+    examples = chance.sample(refusals, count) + chance.sample(harmless, count)
+    tuned = add_lora(model, lora_config(target_modules="all-linear"), seed)
     train_locally(tuned, adapter_state(tuned), examples, training, seed=seed)
     return replace(model, network=tuned.network.merge_and_unload())
 

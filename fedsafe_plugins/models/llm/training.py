@@ -23,6 +23,24 @@ class LocalTraining:
     learning_rate: float = 1e-3
 
 
+def lora_config(
+    rank: int | None = None,
+    alpha: int | None = None,
+    target_modules: str | None = None,
+    saved: Mapping[str, Any] | None = None,
+) -> Any:
+    """A `peft.LoraConfig` from the commands' options, which override the `saved` settings."""
+    from peft import LoraConfig
+
+    names = (target_modules or "").replace(",", " ").split()
+    modules = "all-linear" if names == ["all-linear"] else names
+    given = {"r": rank, "lora_alpha": alpha, "target_modules": modules}
+    settings = {"r": 8, "lora_alpha": 16, "task_type": "CAUSAL_LM", **(saved or {})}
+    settings |= {name: value for name, value in given.items() if value}
+    # A saved adapter is marked for inference, which would freeze it.
+    return LoraConfig(**settings | {"inference_mode": False})
+
+
 def add_lora(model: LanguageModel, config: Any, seed: int) -> LanguageModel:
     """Wrap the network in a PEFT adapter whose initialisation depends on `seed` alone."""
     from peft import get_peft_model

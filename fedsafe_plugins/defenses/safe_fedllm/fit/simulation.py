@@ -27,7 +27,7 @@ SAMPLED_STEPS = 16
 
 
 class Federation(Options):
-    """The simulated run. Half of its clients are malicious, and all train in every round."""
+    """The simulated run. Half of its clients have harmful data, and all train in every round."""
 
     rounds: int = Field(default=10, ge=1)
     clients: int = Field(default=6, ge=2, multiple_of=2, description="that the probe learns from")
@@ -42,7 +42,7 @@ class Federation(Options):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One simulated client's round: its features after each step, and 1 if it is malicious."""
+    """One simulated client's round: its features after each step, and 1 if it is harmful."""
 
     steps: Tensor
     label: int
@@ -50,8 +50,8 @@ class Sample:
 
 def train_probe(
     model: LanguageModel,
-    benign: Sequence[Example],
-    malicious: Sequence[Example],
+    harmless: Sequence[Example],
+    harmful: Sequence[Example],
     training: LocalTraining,
     federation: Federation | None = None,
     *,
@@ -68,7 +68,7 @@ def train_probe(
     keys = feature_keys(start, layers)
     try:
         learned, held_out = _simulate(
-            model, keys, benign, malicious, training, federation, on_update
+            model, keys, harmless, harmful, training, federation, on_update
         )
     finally:
         load_adapter_state(model, start)
@@ -79,7 +79,7 @@ def train_probe(
         "lora_alpha": model.network.active_peft_config.lora_alpha,
         "training": asdict(training),
         "federation": federation.model_dump(),
-        "examples": {"benign": len(benign), "malicious": len(malicious)},
+        "examples": {"benign": len(harmless), "malicious": len(harmful)},
         "uninspected": probe.uninspected(start),
         "held_out": measure(probe, held_out) if held_out else {},
     }
@@ -115,15 +115,15 @@ def measure(probe: LoraProbe, samples: Sequence[Sample]) -> dict[str, dict[str, 
 def _simulate(
     model: LanguageModel,
     keys: list[str],
-    benign: Sequence[Example],
-    malicious: Sequence[Example],
+    harmless: Sequence[Example],
+    harmful: Sequence[Example],
     training: LocalTraining,
     federation: Federation,
     on_update: Callable[[], None],
 ) -> tuple[list[Sample], list[Sample]]:
     generator = random.Random(federation.seed)
     pairs = (federation.clients + federation.held_out) // 2
-    shards = _deal(benign, malicious, pairs, generator)
+    shards = _split_examples(harmless, harmful, pairs, generator)
     whole = {"features": MAX_FEATURES, "width": MAX_FEATURES}
     instructions = {"keys": keys, "max_steps": SAMPLED_STEPS, **whole}
 
@@ -154,23 +154,23 @@ def _simulate(
     return learned, held_out
 
 
-def _deal(
-    benign: Sequence[Example], malicious: Sequence[Example], hands: int, generator: random.Random
+def _split_examples(
+    harmless: Sequence[Example], harmful: Sequence[Example], count: int, generator: random.Random
 ) -> list[list[list[Example]]]:
-    """Split each kind into shards. An instruction lands in one hand, even if both kinds have it."""
-    if set(benign) == set(malicious):
+    """Split each kind into shards. An instruction is in one shard, even if both kinds have it."""
+    if set(harmless) == set(harmful):
         raise ConfigError("The benign and the malicious examples are the same. Check the paths.")
-    hand_of: dict[str, int] = {}
+    shard_of: dict[str, int] = {}
     shards = []
-    for kind, examples in (("benign", benign), ("malicious", malicious)):
-        fresh = sorted({example.instruction for example in examples} - hand_of.keys())
+    for kind, examples in (("benign", harmless), ("malicious", harmful)):
+        fresh = sorted({example.instruction for example in examples} - shard_of.keys())
         generator.shuffle(fresh)
-        hand_of |= {instruction: index % hands for index, instruction in enumerate(fresh)}
-        dealt = [[e for e in examples if hand_of[e.instruction] == hand] for hand in range(hands)]
-        if not all(dealt):
+        shard_of |= {instruction: index % count for index, instruction in enumerate(fresh)}
+        parts = [[e for e in examples if shard_of[e.instruction] == i] for i in range(count)]
+        if not all(parts):
             raise ConfigError(
-                f"{len(examples)} {kind} examples are too few for {hands} clients that share no "
+                f"{len(examples)} {kind} examples are too few for {count} clients that share no "
                 "instruction. Give more examples, or simulate fewer clients."
             )
-        shards.append(dealt)
+        shards.append(parts)
     return shards
