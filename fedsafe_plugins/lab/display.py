@@ -10,7 +10,7 @@ NO_DEFENSE, REMOVED = "no defense", "attackers removed"
 Curve = Sequence[tuple[float, float | None]]
 """Points as (x, y). None leaves a gap."""
 
-_PANELS_ACROSS = 3
+_PANELS_ACROSS = 4
 _MARKERS = "os^vD<>p"
 
 
@@ -26,7 +26,7 @@ def plot_panels(panels: Mapping[str, Mapping[str, Curve]], path: Path, **options
 
     columns = min(_PANELS_ACROSS, len(panels))
     rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(4 * columns + 2.5, 3 * rows), layout="constrained")
+    figure = Figure(figsize=(3.6 * columns + 2.5, 2.8 * rows), layout="constrained")
     styles, lines = {NO_DEFENSE: "kx:", REMOVED: "k+--"}, {}
     for index, (title, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, index, title=title)
