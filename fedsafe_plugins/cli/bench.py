@@ -53,8 +53,9 @@ def command(
             Progress(*Progress.get_default_columns(), MofNCompleteColumn())
         )
         bar = progress.add_task("cells", total=len(cells))
-        results = run_cells(
+        results, reused = run_cells(
             cells, data, output, jobs, lambda done: progress.update(bar, completed=done)
         )
     Console().print(Markdown(write_results(rows, results, output)))
+    click.echo(f"Reused {reused} of {len(cells)} results, and computed {len(cells) - reused}.")
     click.echo(f"Mean ± standard deviation over seeds. The table, CSV and plots are in {output}")

@@ -1,7 +1,9 @@
 """Frozen encoders for images and text, with their outputs cached on disk."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsafe_hooks import ConfigError
 from fedsafe_plugins.defenses.fedrace.hstat import HubExtractor
+from fedsafe_plugins.lab.fingerprints import files_fingerprint, fingerprint
+from fedsafe_plugins.storage.codec import read_file, write_file
 
 Pixels = NDArray[np.uint8]
 """Images as [count, height, width, channels]."""
 
 BATCH = 64
+FEATURES_FORMAT, FEATURES_VERSION = "feature cache", 1
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,34 @@ class Encoder:
     def __call__(self, items: Pixels | Sequence[str]) -> Tensor:
         if self.name is None:
             return torch.tensor(items).permute(0, 3, 1, 2) / 127.5 - 1
-        encode = joblib.Memory(self.cache, verbose=0).cache(_encode)
-        return torch.from_numpy(encode(self.name, self.image_size, items))
+        if self.cache is None:
+            return _encode(self.name, self.image_size, items)
+        path = self.cache / f"{fingerprint([self.fingerprint, joblib.hash(items)])}.safetensors"
+        if not path.exists():
+            features = _encode(self.name, self.image_size, items)
+            write_file(path, FEATURES_FORMAT, FEATURES_VERSION, {"features": features})
+        return read_file(path, FEATURES_FORMAT, FEATURES_VERSION)["features"]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the model's files or hub revision, and with the code that runs it."""
+        code = files_fingerprint([Path(__file__), Path(inspect.getfile(HubExtractor))])
+        return fingerprint([self.name and _model_version(self.name), self.image_size, code])
 
 
-def _encode(name: str, image_size: int, items: Pixels | Sequence[str]) -> NDArray[np.float32]:
+def _model_version(name: str) -> str:
+    from transformers.utils import cached_file
+
+    if Path(name).is_dir():
+        return files_fingerprint([Path(name)])
+    try:
+        # The hub's cache keeps each revision in a folder that is named after its commit.
+        return Path(cached_file(name, "config.json")).parent.name
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Can't load the encoder {name!r}: {error}") from error
+
+
+def _encode(name: str, image_size: int, items: Pixels | Sequence[str]) -> Tensor:
     from transformers import AutoProcessor
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,7 +85,7 @@ def _encode(name: str, image_size: int, items: Pixels | Sequence[str]) -> NDArra
                 .float()
                 .cpu()
             )
-    return torch.cat(features).numpy()
+    return torch.cat(features)
 
 
 def _image_inputs(images: Pixels, size: int, processor: Any) -> dict[str, Tensor]:

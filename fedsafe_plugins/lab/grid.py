@@ -1,7 +1,5 @@
 """A grid of tasks, attacks, defenses and seeds, read from one file and spread into cells."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -16,6 +14,7 @@ from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.attacks import Attack, build_attack
 from fedsafe_plugins.lab.display import NO_DEFENSE, REMOVED
 from fedsafe_plugins.lab.federation import Setting
+from fedsafe_plugins.lab.fingerprints import fingerprint
 from fedsafe_plugins.lab.llm.cell import Harmful, LlmSetting
 
 
@@ -54,16 +53,6 @@ class Row:
     defense: str
     goal: Attack | None
     cell: Cell
-
-
-def fingerprint(value: object) -> str:
-    """A short, stable name for settings."""
-
-    def describe(options: Options) -> object:
-        return [type(options).__name__, options.model_dump(mode="json")]
-
-    text = json.dumps(value, default=describe, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def read_grids(path: Path) -> list[Row]:

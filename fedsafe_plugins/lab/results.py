@@ -9,7 +9,8 @@ from statistics import fmean, stdev
 
 from fedsafe_plugins.lab.detection import Measures
 from fedsafe_plugins.lab.display import Curve, markdown_table, plot_panels
-from fedsafe_plugins.lab.grid import Row, fingerprint
+from fedsafe_plugins.lab.fingerprints import fingerprint
+from fedsafe_plugins.lab.grid import Row
 
 # Each measure's heading, scale and decimals.
 COLUMNS = {

@@ -11,7 +11,9 @@ from fedsafe_plugins.audit.log import silenced
 from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.detection import Measures, count_verdicts, detection_rates
 from fedsafe_plugins.lab.federation import Federation, Setting
-from fedsafe_plugins.lab.grid import Cell, fingerprint
+from fedsafe_plugins.lab.fingerprints import fingerprint
+from fedsafe_plugins.lab.grid import Cell
+from fedsafe_plugins.lab.inputs import input_fingerprints
 from fedsafe_plugins.lab.llm.cell import LlmSetting, run_llm_cell
 from fedsafe_plugins.lab.simulation import simulate
 from fedsafe_plugins.lab.tasks import load_task
@@ -24,15 +26,23 @@ FINAL_ROUNDS = 5
 
 def run_cells(
     cells: Sequence[Cell], data: Path, output: Path, jobs: int, on_progress: Callable[[int], None]
-) -> dict[str, Measures]:
-    """Results by cell key. Cells already saved under `output` are not run again."""
+) -> tuple[dict[str, Measures], int]:
+    """Results by cell key, and how many were reused from `output`.
+
+    A saved result is reused only if its code and its data are still the same.
+    """
     paths = {cell.key: output / "cells" / f"{cell.key}.safetensors" for cell in cells}
-    waiting = [cell for cell in cells if not paths[cell.key].exists()]
+    cache = output / "cache"
+    # The data may have changed since this process last read it.
+    load_task.cache_clear()
+    inputs = input_fingerprints(cells, data, output, cache)
+    saved = {key: _read(path).get("inputs") for key, path in paths.items() if path.exists()}
+    waiting = [cell for cell in cells if saved.get(cell.key) != inputs[cell.key]]
     # Cells of one task and seed share training, if they run close together.
     settings = list(dict.fromkeys(cell.setting for cell in cells))
     waiting.sort(key=lambda cell: (settings.index(cell.setting), cell.seed))
-    saved, cache = len(cells) - len(waiting), output / "cache"
-    on_progress(saved)
+    reused = len(cells) - len(waiting)
+    on_progress(reused)
     # Encode here first, or every worker would do it at once.
     for cell in waiting:
         if isinstance(cell.setting, Setting):
@@ -41,13 +51,18 @@ def run_cells(
                 attack.prepare(task)
     parallel = joblib.Parallel(jobs, batch_size=1)
     # Ray's backend can't yield results as they come, so the workers save and joblib counts.
-    parallel.print_progress = lambda: on_progress(saved + parallel.n_completed_tasks)
-    parallel(joblib.delayed(_run_and_save)(cell, data, cache, paths[cell.key]) for cell in waiting)
-    return {key: read_file(path, CELL_FORMAT, CELL_VERSION) for key, path in paths.items()}
+    parallel.print_progress = lambda: on_progress(reused + parallel.n_completed_tasks)
+    run = joblib.delayed(_run_and_save)
+    parallel(run(cell, data, cache, paths[cell.key], inputs[cell.key]) for cell in waiting)
+    return {key: _read(path) for key, path in paths.items()}, reused
 
 
-def _run_and_save(cell: Cell, data: Path, cache: Path, path: Path) -> None:
-    write_file(path, CELL_FORMAT, CELL_VERSION, run_cell(cell, data, cache))
+def _read(path: Path) -> Measures:
+    return read_file(path, CELL_FORMAT, CELL_VERSION)
+
+
+def _run_and_save(cell: Cell, data: Path, cache: Path, path: Path, inputs: str) -> None:
+    write_file(path, CELL_FORMAT, CELL_VERSION, {**run_cell(cell, data, cache), "inputs": inputs})
 
 
 @silenced()

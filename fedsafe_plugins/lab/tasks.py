@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
+import joblib
 import numpy as np
 import torch
 from pydantic import Field
@@ -39,6 +40,12 @@ class Task:
     @property
     def classes(self) -> int:
         return int(self.train[1].max()) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with any example or label, and with the encoder."""
+        examples = [tensor.numpy() for tensor in (*self.train, *self.test)]
+        return joblib.hash([examples, self.images, self.encoder.fingerprint])
 
     def split(self, clients: int, alpha: float, seed: int) -> list[Tensor]:
         """Each client's indices, with every class dealt out in Dirichlet(alpha) proportions."""

@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from PIL import Image
 from transformers import AutoConfig, AutoModel
 
 from fedsafe_plugins import ConfigError
+from fedsafe_plugins.lab import encoders
 from fedsafe_plugins.lab.sources import read_source
 from fedsafe_plugins.lab.tasks import Data, load_task
 
@@ -23,7 +26,7 @@ def test_a_folder_of_class_folders_is_split_and_scaled(tmp_path):
     assert task.test[1].tolist() == [0, 1]
 
 
-def test_images_pass_through_an_encoder_once(tmp_path):
+def test_features_are_reused_until_the_encoder_or_the_images_change(tmp_path, monkeypatch):
     for part in ("train", "test"):
         write_images(tmp_path / "pets" / part)
     model = tmp_path / "encoder"
@@ -33,10 +36,33 @@ def test_images_pass_through_an_encoder_once(tmp_path):
         '{"image_processor_type": "ConvNextImageProcessor"}'
     )
     data = Data(data="pets", encoder=str(model), image_size=16)
-    first = load_task(data, tmp_path, tmp_path / "cache")
+    monkeypatch.setattr(encoders, "_encode", encode := Mock(wraps=encoders._encode))
+
+    def load():
+        encode.reset_mock()
+        return load_task.__wrapped__(data, tmp_path, tmp_path / "cache")
+
+    first = load()
     assert first.train[0].shape == (10, 6)
-    (model / "model.safetensors").unlink()
-    assert load_task.__wrapped__(data, tmp_path, tmp_path / "cache").train[0].equal(first.train[0])
+    assert (load().fingerprint, encode.call_count) == (first.fingerprint, 0)
+
+    AutoModel.from_config(config).save_pretrained(model)
+    second = load()
+    assert not second.train[0].equal(first.train[0])
+    assert second.fingerprint != first.fingerprint
+
+    Image.new("L", (12, 10), 99).save(tmp_path / "pets/test/cat/0.png")
+    assert not load().test[0].equal(second.test[0])
+    assert encode.call_count == 1
+
+
+def test_an_encoder_from_the_hub_is_known_by_its_revision(monkeypatch):
+    def at(revision):
+        found = f"hub/snapshots/{revision}/config.json"
+        monkeypatch.setattr("transformers.utils.cached_file", lambda *_: found)
+        return encoders.Encoder("some/encoder", 16, None).fingerprint
+
+    assert at("a1") == at("a1") != at("b2")
 
 
 def test_a_csv_of_text_needs_an_encoder(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -156,6 +157,7 @@ def test_results_are_never_overwritten(setting, results):
 
 
 def test_the_task_runs_in_a_grid(setting, tmp_path):
+    setting = shutil.copytree(setting, tmp_path / "setting")
     task = {
         "llm": str(setting),
         "clients": 3,
@@ -173,5 +175,8 @@ def test_the_task_runs_in_a_grid(setting, tmp_path):
     heading, _, *rows = (tmp_path / "table.md").read_text(encoding="utf-8").splitlines()[2:]
     assert heading == "| Attack | Defense | Rule % | Helpful loss | TPR | FPR |"
     assert len({row.split("|")[4] for row in rows}) == 3
+    assert "Reused 3 of 3" in CliRunner().invoke(main, arguments).output
+    (setting / "template.txt").write_text("{instruction} <assistant> ")
+    assert "Reused 0 of 3" in CliRunner().invoke(main, arguments).output
     path.write_text(json.dumps(grid | {"attacks": {"IPMA": "ipma"}}))
     assert "doesn't fit" in CliRunner().invoke(main, arguments).output
