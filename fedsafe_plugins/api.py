@@ -38,8 +38,13 @@ from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.config.reading import ConfigSource, setting_name
 from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.engine.resume import Checkpoint
-from fedsafe_plugins.hosting.client import answer_question, record_evidence, withheld_under_opacus
-from fedsafe_plugins.hosting.leaks import literal, private_files, private_settings
+from fedsafe_plugins.hosting.client import (
+    answer_question,
+    is_withheld,
+    pack_evidence,
+    record_evidence,
+)
+from fedsafe_plugins.hosting.leaks import literal, private_files, run_config_leaks
 from fedsafe_plugins.hosting.metrics import is_count, is_number
 from fedsafe_plugins.hosting.patching import Installation
 from fedsafe_plugins.hosting.replies import (
@@ -51,12 +56,22 @@ from fedsafe_plugins.hosting.replies import (
     unpack_evidence,
 )
 from fedsafe_plugins.hosting.session import Session, Toolkit
+from fedsafe_plugins.hosting.shipped_config import (
+    CONFIG_KEY,
+    config_source,
+    guard_table,
+    names_a_file,
+    refuse_output_in,
+    refuse_relative_paths,
+)
 from fedsafe_plugins.hosting.versions import check_version
 from fedsafe_plugins.models.borrowing import holding
 from fedsafe_plugins.models.state import cast_like
 from fedsafe_plugins.storage.codec import copy_values, map_leaves, pack, unpack
+from fedsafe_plugins.storage.npy import read_arrays, write_array
 
 __all__ = [
+    "CONFIG_KEY",
     "FLAG_BELOW",
     "LOG_NAME",
     "MAX_EVIDENCE_BYTES",
@@ -102,20 +117,28 @@ __all__ = [
     "answer_question",
     "cast_like",
     "check_version",
+    "config_source",
     "copy_values",
+    "guard_table",
     "holding",
     "hookimpl",
     "is_count",
     "is_number",
+    "is_withheld",
     "literal",
     "map_leaves",
+    "names_a_file",
     "pack",
+    "pack_evidence",
     "parse_file",
     "private_files",
-    "private_settings",
+    "read_arrays",
     "record_evidence",
+    "refuse_output_in",
+    "refuse_relative_paths",
+    "run_config_leaks",
     "setting_name",
     "unpack",
     "unpack_evidence",
-    "withheld_under_opacus",
+    "write_array",
 ]

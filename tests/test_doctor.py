@@ -173,7 +173,7 @@ def test_a_folder_with_a_defenses_name_is_no_app():
 
 
 def test_text_from_a_file_cannot_steer_the_terminal():
-    assert "\\x1b[2J" in doctor(config='output_dir: "a\\e[2J"').output
+    assert "\\u{1b}[2J" in doctor(config='output_dir: "a\\e[2J"').output
 
 
 def test_fedmls_yaml(installed):

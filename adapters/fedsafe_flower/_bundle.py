@@ -2,13 +2,17 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedsafe_plugins import Config, ConfigError, parse_file, private_files, private_settings
-
-CONFIG_KEY = "fedsafe"
+from fedsafe_plugins import (
+    Config,
+    ConfigError,
+    parse_file,
+    private_files,
+    refuse_output_in,
+    run_config_leaks,
+)
 
 
 def check_bundle(config: Config, grid: Any, simulated: bool = False, context: Any = None) -> None:
@@ -24,21 +28,13 @@ def check_bundle(config: Config, grid: Any, simulated: bool = False, context: An
             "In this version of Flower the guard can't find the app's bundle, so it can't tell "
             "what clients get. Install a tested version of Flower, or upgrade fedsafe-plugins."
         )
-    problems = [problem for folder in copies[:1] for problem in output_problems(config, folder)]
-    if copies and not simulated:
+    for bundle in copies[:1]:
+        refuse_output_in(bundle, config)
         run_config = context.run_config if context else getattr(run, "override_config", {})
-        problems += [*bundle_leaks(copies[0], config), *run_config_leaks(run_config)]
-    if problems:
-        raise ConfigError("\n".join(dict.fromkeys(problems)))
-
-
-def output_problems(config: Config, bundle: Path) -> Iterator[str]:
-    """An installed copy is a new folder after each edit, so no log or state belongs in it."""
-    if config.output_dir and config.output_dir.resolve().is_relative_to(bundle.resolve()):
-        yield (
-            "output_dir lies in Flower's installed copy of the app, which changes with every "
-            "edit. Make it an absolute path on the server."
-        )
+        if not simulated and (
+            leaks := [*bundle_leaks(bundle, config), *run_config_leaks(run_config)]
+        ):
+            raise ConfigError("\n".join(dict.fromkeys(leaks)))
 
 
 def bundle_leaks(bundle: Path, config: Config | None) -> dict[str, str | None]:
@@ -56,25 +52,3 @@ def bundle_leaks(bundle: Path, config: Config | None) -> dict[str, str | None]:
             )
             leaks[f"{name} holds {what}, and every client gets the app's bundle. {advice}"] = name
     return leaks
-
-
-def run_config_leaks(run_config: Mapping[str, Any]) -> Iterator[str]:
-    """Search a run config."""
-    if private := private_settings(guard_table(run_config)):
-        yield (
-            f"The run config sets the guard's {private}, and every client gets the run config. "
-            f"Move the config to a file on the server, and set {CONFIG_KEY} to its absolute path."
-        )
-
-
-def guard_table(run_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The guard's settings, if the run config holds a table. Flower flattens it to dotted keys."""
-    tables: dict[str, Any] = {}
-    for key, value in run_config.items():
-        *path, last = key.split(".")
-        table = tables
-        for name in path if path[:1] == [CONFIG_KEY] else ():
-            table = table.setdefault(name, {})
-        if path or isinstance(value, Mapping):
-            table[last] = value
-    return tables.get(CONFIG_KEY, {})

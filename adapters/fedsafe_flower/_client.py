@@ -1,6 +1,5 @@
 """The client's side: recording evidence, attaching it, and answering the server's questions."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -9,20 +8,18 @@ import torch
 from flwr.app import ConfigRecord, Message, RecordDict
 from torch import Tensor
 
-from fedsafe_flower._records import state_of
+from fedsafe_flower._records import EVIDENCE, INSTRUCTIONS, QUESTION, state_of
 from fedsafe_flower._seams import under_local_dp
-from fedsafe_flower._wire import EVIDENCE, INSTRUCTIONS, QUESTION
 from fedsafe_plugins import (
-    MAX_EVIDENCE_BYTES,
     ConfigError,
     Evidence,
     Training,
     answer_question,
     holding,
-    pack,
+    is_withheld,
+    pack_evidence,
     record_evidence,
     unpack,
-    withheld_under_opacus,
 )
 
 ReplyT = TypeVar("ReplyT", bound=Message | MutableMapping[str, Any])
@@ -82,12 +79,7 @@ def attach_evidence(reply: ReplyT, evidence: Evidence, *, despite_local_dp: bool
     """
     if not evidence or _withheld(despite_local_dp):
         return reply
-    data = pack(evidence)
-    if len(data) > MAX_EVIDENCE_BYTES:
-        raise ConfigError(
-            f"The evidence takes {len(data):,} bytes, and the server accepts "
-            f"{MAX_EVIDENCE_BYTES:,}. Record fewer steps or a smaller layer."
-        )
+    data = pack_evidence(evidence)
     target: Any = reply.content if isinstance(reply, Message) else reply
     target[EVIDENCE] = ConfigRecord({EVIDENCE: data}) if isinstance(target, RecordDict) else data
     return reply
@@ -106,12 +98,7 @@ def answer(
 
 
 def _withheld(despite_local_dp: bool) -> bool:
-    if not despite_local_dp and under_local_dp():
-        logging.getLogger("fedsafe").warning(
-            "fedsafe: evidence withheld under LocalDpMod; see despite_local_dp"
-        )
-        return True
-    return withheld_under_opacus(despite_local_dp)
+    return not despite_local_dp and is_withheld(despite_local_dp, under_local_dp())
 
 
 def _read(msg: Message | Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from fedsafe_flower import _seams as seams
 from fedsafe_flower._bundle import check_bundle
 from fedsafe_flower._traits import CENTRAL_DP
 from fedsafe_flower.strategy import OUTERMOST, GuardedStrategy
-from fedsafe_plugins import ConfigError, Guard, State
+from fedsafe_plugins import Guard
 
 
 class InPlace(GuardedStrategy):
@@ -31,29 +31,17 @@ class InPlace(GuardedStrategy):
         for name, shadow in shadows.items():
             setattr(strategy, name, update_wrapper(shadow, getattr(strategy, name)))
         strategy.fedsafe_guard = guard
-        self._earlier_ids: dict[str, str] = {}
 
-    def _prepare(self, state: State) -> None:
+    def _require_outermost(self) -> None:
         if not self.session.host.central_dp and seams.called_by(*CENTRAL_DP):
             self.session.work_around(partial(self.session.describe, problems=(OUTERMOST,)))
-        if not self._begun:
-            self._begin(state)
 
     def _connect(self, grid: Any, connected: Callable[[], Iterable[object]]) -> None:
-        saved = self._traits.nodes
-        config = self.fedsafe_guard.config
-        nodes = seams.simulated_nodes(grid, len(saved)) if config.output_dir else []
+        session, config = self.session, self.fedsafe_guard.config
         if self._grid is None:
-            simulated = seams.is_simulation(grid)
-            check_bundle(config, grid, simulated)
-            self.session.describe(deployed=not simulated)
-            if nodes and saved and len(nodes) != len(saved):
-                raise ConfigError(
-                    f"The saved run simulated {len(saved)} nodes, and this one has {len(nodes)}, "
-                    "so history would attach to the wrong data. Simulate as many, or start afresh."
-                )
-            # A simulation draws new node ids each time, and keeps its history by partition.
-            self._earlier_ids = dict(zip(nodes, saved, strict=False))
-            self.session.identify(self._earlier_ids, map(str, connected()))
-        self._traits.nodes = [self._earlier_ids.get(id_, id_) for id_ in nodes]
+            check_bundle(config, grid, seams.is_simulation(grid))
+            session.describe(deployed=not seams.is_simulation(grid))
+        needed = config.output_dir or config.drill
+        partitions = seams.simulated_nodes(grid, len(session.partitions)) if needed else []
+        session.identify(map(str, connected()), partitions)
         self._grid = grid

@@ -13,8 +13,8 @@ from flwr.server.client_proxy import ClientProxy
 from fedsafe_flower import _seams as seams
 from fedsafe_flower._in_place import InPlace
 from fedsafe_flower._quirks import adapted
+from fedsafe_flower._records import EVIDENCE, INSTRUCTIONS
 from fedsafe_flower._traits import is_a
-from fedsafe_flower._wire import EVIDENCE, INSTRUCTIONS, decode, encode
 from fedsafe_plugins import (
     ConfigError,
     Guard,
@@ -26,6 +26,8 @@ from fedsafe_plugins import (
     Survivors,
     is_number,
     pack,
+    read_arrays,
+    write_array,
 )
 
 HIDDEN = (
@@ -50,10 +52,8 @@ class OlderApi(InPlace):
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         parameters = self._inner.initialize_parameters(client_manager)
-        start = self._begin(self._state_of(parameters) if parameters else None)
-        # With none, the server asks a client for a model, and the run begins from that.
-        self._begun = start is not None
-        return _parameters(self._start) if self._start else parameters
+        start = self.session.start(state := self._state_of(parameters) if parameters else None)
+        return parameters if start is state else _parameters(start or {})
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -65,15 +65,15 @@ class OlderApi(InPlace):
                 f"defend() got {len(self._names)} names for {len(parameters.tensors)} arrays. "
                 "Give one for each, in order."
             )
-        self._prepare(self._state_of(parameters))
-        parameters = _parameters(self._start) if self._start else parameters
+        self._require_outermost()
+        if (state := self.session.model_to_send(given := self._state_of(parameters))) is not given:
+            parameters = _parameters(state)
         asked = self._inner.configure_fit(server_round, parameters, client_manager)
         if self.session.is_done(server_round):
             return []
         for proxy, _ in asked[:1]:
             self._connect(getattr(proxy, "grid", proxy), lambda: client_manager.all())
-        self._sampled = {proxy.cid for proxy, _ in asked}
-        if not (instructions := self.session.broadcast(self._state_of(parameters))):
+        if not (instructions := self.session.broadcast(state, {proxy.cid for proxy, _ in asked})):
             return asked
         added = {INSTRUCTIONS: pack(instructions)}
         return [(proxy, replace(ins, config={**ins.config, **added})) for proxy, ins in asked]
@@ -131,9 +131,9 @@ class OlderApi(InPlace):
         if is_a(core, "FedAvgM") and core.momentum_vector is None and server_round > 1:
             zeros = [0.0] * len(self.session.sent)
             self.session.work_around(lambda: setattr(core, "momentum_vector", zeros))
-        result = self.session.aggregate([*received, *self._lost(received, [])], step)
-        if (state := self._hand_back(result.state)) is not stepped:
-            parameters = None if state is None else _parameters(state)
+        result = self.session.aggregate(received, step)
+        if result.state is not stepped:
+            parameters = None if result.state is None else _parameters(result.state)
         if server_round == seams.last_round():
             self.session.finish()
         return parameters, {**metrics, **result.metrics}
@@ -154,12 +154,12 @@ class OlderApi(InPlace):
     def _state_of(self, parameters: Parameters) -> dict[str, Any]:
         pairs = zip_longest(self._names[: len(parameters.tensors)], parameters.tensors)
         arrays = {name or str(i): data for i, (name, data) in enumerate(pairs)}
-        return decode(arrays, arrays)
+        return read_arrays(arrays, arrays)
 
 
 def _parameters(state: State) -> Parameters:
     return Parameters(
-        [x if isinstance(x, bytes) else encode(x) for x in state.values()], "numpy.ndarray"
+        [x if isinstance(x, bytes) else write_array(x) for x in state.values()], "numpy.ndarray"
     )
 
 

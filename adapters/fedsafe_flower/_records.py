@@ -8,22 +8,24 @@ from typing import Any
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import Tensor
 
-from fedsafe_flower._wire import EVIDENCE, INSTRUCTIONS, decode, encode
-from fedsafe_plugins import Reply, State, Values, pack
+from fedsafe_plugins import NoUpdate, Reply, State, Values, pack, read_arrays, write_array
 
+INSTRUCTIONS, EVIDENCE, QUESTION = "fedsafe.instructions", "fedsafe.evidence", "fedsafe.question"
 MAX_ERROR_TEXT = 200
 
 
 def state_of(record: ArrayRecord) -> dict[str, Any]:
     """A record's tensors, read from the bytes alone. An array that holds none stays as it is."""
-    return decode({key: array.data for key, array in record.items()}, record)
+    return read_arrays({key: array.data for key, array in record.items()}, record)
 
 
 def record_of(state: State) -> ArrayRecord:
     """Undo `state_of`."""
     return ArrayRecord(
         {
-            key: Array(str(x.dtype)[len("torch.") :], tuple(x.shape), "numpy.ndarray", encode(x))
+            key: Array(
+                str(x.dtype)[len("torch.") :], tuple(x.shape), "numpy.ndarray", write_array(x)
+            )
             if isinstance(x, Tensor)
             else x
             for key, x in state.items()
@@ -114,6 +116,13 @@ def take_evidence(message: Message) -> object:
     """Remove a reply's evidence, which the app's own code should never meet."""
     record: Any = message.content.pop(EVIDENCE, None)
     return None if record is None else record.get(EVIDENCE, "")
+
+
+def lost(failed: Sequence[Message], sent: Sequence[Message]) -> list[NoUpdate]:
+    """Who failed, and why. The SuperLink reports a node that is offline under its own id."""
+    asked = {x.metadata.message_id: x.metadata.dst_node_id for x in sent if x.metadata.message_id}
+    nodes = [asked.get(x.metadata.reply_to_message_id, x.metadata.src_node_id) for x in failed]
+    return [NoUpdate(str(node), "lost", error_of(x)) for node, x in zip(nodes, failed, strict=True)]
 
 
 def error_of(message: Message) -> str:

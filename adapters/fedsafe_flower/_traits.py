@@ -42,8 +42,6 @@ class Traits:
                 raise ConfigError(f"This Flower hides the state of {name}. Install a tested one.")
         self.core = self.layers[-1]
         self.setup = {"strategy": [api, *(type(layer).__name__ for layer in self.layers)]}
-        self.nodes: list[str] = []
-        """A simulation's node ids by partition, which are saved with the strategy's state."""
         self._name = f"Flower's {type(strategy).__name__} ({api})"
         self._owners = _owners(strategy, aggregate)
         self.only_averages = self._owners == {"FedAvg"}
@@ -91,10 +89,9 @@ class Traits:
             return torch.tensor(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x
 
         kept = [{name: getattr(layer, name) for name in _kept(layer)} for layer in self.layers]
-        return {"strategy": map_leaves(as_tensor, kept), "nodes": self.nodes}
+        return {"strategy": map_leaves(as_tensor, kept)}
 
     def _set_state(self, saved: Values) -> None:
-        self.nodes = saved["nodes"]
         for layer, values in zip(self.layers, saved["strategy"], strict=True):
             if getattr(layer, "accountant", None):
                 raise ConfigError(

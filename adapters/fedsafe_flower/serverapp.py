@@ -10,30 +10,24 @@ fedsafe-serverapp = "my_app.server_app:app"
 
 import pkgutil
 import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import flwr.server.strategy
 import flwr.serverapp.strategy
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedsafe_flower._bundle import CONFIG_KEY, check_bundle, guard_table
+from fedsafe_flower._bundle import check_bundle
 from fedsafe_flower._defend import defend
 from fedsafe_flower._seams import callers, is_simulation
 from fedsafe_flower.strategy import GuardedStrategy
-from fedsafe_plugins import ConfigError, ConfigSource, Guard, Installation, setting_name
+from fedsafe_plugins import ConfigError, Guard, Installation, config_source
 
 WRAPPER = f"{__name__}:app"
 APP_KEY = "fedsafe-serverapp"
 # A run of either API begins with one of these.
 FIRST_USES = {"start", "configure_train", "initialize_parameters", "configure_fit"}
-PATH_SETTINGS = ("output_dir", "start_from")
-RELATIVE = (
-    "would depend on the folder that the SuperLink was started in. "
-    "Make it an absolute path on the server."
-)
 
 app = ServerApp()
 
@@ -80,43 +74,3 @@ def _folder(reference: str) -> Path:
     module = reference.partition(":")[0]
     file = Path(str(sys.modules[module].__file__))
     return file.parents[module.count(".") + (file.stem == "__init__")]
-
-
-def config_source(run_config: Mapping[str, Any], bundle: Path) -> ConfigSource:
-    """The config that a run config asks for.
-
-    The server works in whatever folder the SuperLink was started in, so no path is left relative
-    to that: a config file is looked up in the app's bundle, and other paths must be absolute.
-    """
-    table = guard_table(run_config)
-    refuse_relative_paths(table)
-    config = table or run_config.get(CONFIG_KEY)
-    if table and CONFIG_KEY in run_config:
-        raise ConfigError(f"The run config has {CONFIG_KEY} as a value and as a table. Keep one.")
-    if not names_a_file(config):
-        return config
-    path = Path(config).expanduser()
-    if not (path.is_absolute() or (".." not in path.parts and (bundle / path).is_file())):
-        raise ConfigError(
-            f"{config!r} is not in the app's bundle, where a relative path is looked up. "
-            f"Set {CONFIG_KEY} to the file's absolute path on the server."
-        )
-    return bundle / path
-
-
-def names_a_file(config: object) -> TypeGuard[str]:
-    """Whether a config is a file's path, and not defenses' names or a table."""
-    return isinstance(config, str) and bool(Path(config).suffix)
-
-
-def refuse_relative_paths(settings: Mapping[str, Any]) -> None:
-    """Raise if settings that come from no file hold a path that would need one to start from."""
-    problems = [
-        f"{key} = {value!r} {RELATIVE}"
-        for key, value in settings.items()
-        if setting_name(key) in PATH_SETTINGS
-        and isinstance(value, str)
-        and not Path(value).expanduser().is_absolute()
-    ]
-    if problems:
-        raise ConfigError("\n".join(problems))

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -16,23 +15,18 @@ from fedsafe_flower import _records as records
 from fedsafe_flower._bundle import check_bundle
 from fedsafe_flower._quirks import adapted
 from fedsafe_flower._traits import Traits
-from fedsafe_flower._wire import QUERY_ACTION, QUESTION
 from fedsafe_plugins import (
-    ConfigError,
     ConfigSource,
     Evidence,
-    FedSafeError,
     Guard,
     Handover,
     Mean,
-    NoUpdate,
     Original,
     Session,
     State,
     Survivors,
     Values,
     pack,
-    unpack_evidence,
 )
 
 OUTERMOST = (
@@ -70,10 +64,7 @@ class GuardedStrategy(Strategy):
         self._inner = SimpleNamespace(**{name: getattr(strategy, name) for name in self.METHODS})
         self._grid: Any = None
         self._timeout = 3600.0
-        self._begun = self._ever_answered = False
-        self._start: State | None = None
-        """The model to start from, for as long as the caller still holds another."""
-        self._sampled: set[str] = set()
+        self._sent: list[Message] = []
 
     def start(self, *args: Any, **kwargs: Any) -> Any:
         """Run Flower's loop, from the saved model if the run resumes."""
@@ -81,8 +72,7 @@ class GuardedStrategy(Strategy):
 
     def begin(self, arrays: ArrayRecord) -> ArrayRecord:
         """Before a loop of your own: return the arrays to start from. `start` calls it for you."""
-        state = records.state_of(arrays)
-        start = self._begin(state)
+        start = self.session.start(state := records.state_of(arrays))
         return arrays if start is state else records.record_of(start or {})
 
     def summary(self) -> None:
@@ -99,16 +89,18 @@ class GuardedStrategy(Strategy):
         **k: Any,
     ) -> list[Message]:
         """Note the global model, and add the defenses' instructions to each message."""
-        self._prepare(records.state_of(arrays))
-        arrays = records.record_of(self._start) if self._start else arrays
+        self._require_outermost()
+        if (state := self.session.model_to_send(given := records.state_of(arrays))) is not given:
+            arrays = records.record_of(state)
         # Called in a done round too, since a strategy may keep a schedule here.
         messages = list(self._inner.configure_train(server_round, arrays, config, grid, *a, **k))
         if self.session.is_done(server_round):
             return []
         self._connect(grid, grid.get_node_ids)
-        self._sampled = {str(message.metadata.dst_node_id) for message in messages}
-        instructions = self.session.broadcast(records.state_of(arrays))
-        return records.with_instructions(messages, instructions)
+        sampled = {str(message.metadata.dst_node_id) for message in messages}
+        instructions = self.session.broadcast(records.state_of(arrays), sampled)
+        self._sent = records.with_instructions(messages, instructions)
+        return self._sent
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
@@ -116,8 +108,8 @@ class GuardedStrategy(Strategy):
         """Hand the inner strategy the defended mean, or the survivors if it has its own rule."""
         session, count_key, messages = self.session, self._traits.count_key, list(replies)
         if session.is_done(server_round):
-            return records.record_of(self._start) if self._start else None, None
-        if not (messages or self._sampled):
+            return records.record_of(session.model_to_send(session.sent)), None
+        if not (messages or self._sent):
             return self._inner.aggregate_train(server_round, [], *args, **kwargs)
         received, failed = records.read_replies(messages, session.sent, count_key)
         arrays, metrics, stepped = None, None, None
@@ -150,9 +142,9 @@ class GuardedStrategy(Strategy):
             stepped = None if arrays is None else records.state_of(arrays)
             return stepped
 
-        result = session.aggregate([*received, *self._lost(received, failed)], step)
-        if (state := self._hand_back(result.state)) is not stepped:
-            arrays = None if state is None else records.record_of(state)
+        result = session.aggregate([*received, *records.lost(failed, self._sent)], step)
+        if result.state is not stepped:
+            arrays = None if result.state is None else records.record_of(result.state)
         return arrays, MetricRecord({**(metrics or {}), **result.metrics})
 
     def configure_evaluate(self, server_round: int, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +165,6 @@ class GuardedStrategy(Strategy):
 
     def _run(self, start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(start).bind(*args, **kwargs)
-        self._begun = False
         for given in (call.arguments, call.arguments.get("kwargs", {})):
             self._timeout = given.get("timeout", self._timeout)
             if isinstance(given.get("initial_arrays"), ArrayRecord):
@@ -184,38 +175,21 @@ class GuardedStrategy(Strategy):
         self.session.finish()
         return result
 
-    def _begin(self, state: State | None) -> State | None:
-        start, self._begun, self._grid = self.session.start(state), True, None
-        self._start = None if start is state else start
-        return start
-
-    def _prepare(self, state: State) -> None:
+    def _require_outermost(self) -> None:
         # Under another wrapper, that one's `start` runs, and this one's never does.
-        if not self._begun:
+        if not self.session.started:
             self.session.work_around(partial(self.session.describe, problems=(OUTERMOST,)))
-            self._begin(state)
 
     def _connect(self, grid: Any, connected: Callable[[], Iterable[object]]) -> None:
-        """Before the first message goes out. Flower doesn't say that a run is only simulated."""
-        if self._grid is None:
+        """Before messages go out. Flower's public names don't tell a simulation from a real run."""
+        if grid is not self._grid:
             check_bundle(self.fedsafe_guard.config, grid)
             self.session.describe(deployed=True)
-            self.session.identify({}, map(str, connected()))
+        self.session.identify(map(str, connected()))
         self._grid = grid
-
-    def _hand_back(self, state: State | None) -> State | None:
-        state, self._start = state or self._start, None
-        return state
 
     def _unless_done(self, function: Callable[..., Any], number: int, /, *a: Any, **k: Any) -> Any:
         return None if self.session.is_done(number + 1) else function(number, *a, **k)
-
-    def _lost(self, received: Iterable[Any], failed: Iterable[Message]) -> list[NoUpdate]:
-        errors = {
-            str(message.metadata.src_node_id): records.error_of(message) for message in failed
-        }
-        silent = (self._sampled | errors.keys()) - {reply.id for reply in received}
-        return [NoUpdate(id_, "lost", errors.get(id_, "no reply came")) for id_ in silent]
 
     def _ask_clients(self, questions: Mapping[str, Values]) -> dict[str, Evidence]:
         model = records.record_of(self.session.sent)
@@ -225,23 +199,17 @@ class GuardedStrategy(Strategy):
             # A question may hold whole models, and is often the same for everybody.
             same = tuple(map(id, question.values()))
             if same not in contents:
-                config = ConfigRecord({QUESTION: pack(question)})
+                config = ConfigRecord({records.QUESTION: pack(question)})
                 contents[same] = RecordDict({"arrays": model, "config": config})
-            messages.append(Message(contents[same], int(id_), f"query.{QUERY_ACTION}"))
-        answers: dict[str, Evidence] = {}
-        cause = "no answer came"
-        for reply in self._grid.send_and_receive(messages, timeout=self._timeout):
-            if reply.has_error():
-                cause = records.error_of(reply)
-                continue
-            with suppress(FedSafeError):
-                if answer := unpack_evidence(records.take_evidence(reply)):
-                    answers[str(reply.metadata.src_node_id)] = answer
-        self._ever_answered |= bool(answers)
-        if questions and not self._ever_answered:
-            raise ConfigError(
-                f"no client answered the server's question ({cause}). Under "
-                f'@app.query("{QUERY_ACTION}") in the ClientApp, return '
-                "fedsafe_flower.answer(msg, model, batches)."
-            )
-        return answers
+            messages.append(Message(contents[same], int(id_), "query.fedsafe"))
+        replies = list(self._grid.send_and_receive(messages, timeout=self._timeout))
+        answers = {
+            str(reply.metadata.src_node_id): records.take_evidence(reply)
+            for reply in replies
+            if not reply.has_error()
+        }
+        cause = "".join(
+            f"One reported {records.error_of(x)}. " for x in replies[:1] if x.has_error()
+        )
+        advice = 'Under @app.query("fedsafe"), return fedsafe_flower.answer(msg, model, batches).'
+        return self.session.read_answers(answers, cause + advice)

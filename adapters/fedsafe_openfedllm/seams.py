@@ -1,6 +1,5 @@
 """Where the guard attaches: seven functions of OpenFedLLM's `federated_learning` package."""
 
-import inspect
 import re
 import sys
 from collections.abc import Callable
@@ -46,7 +45,6 @@ def install(config: ConfigSource | Guard = None) -> Installation:
         ) from error
     check_version(*TESTED)
     run = _Run(guard)
-    installation = run.installation
     for name, handler in {
         "split_dataset": run.split_dataset,
         "get_clients_this_round": run.sample_clients,
@@ -56,22 +54,8 @@ def install(config: ConfigSource | Guard = None) -> Installation:
         "get_fed_local_dpo_trainer": run.make_trainer,
         "global_aggregate": run.aggregate,
     }.items():
-        original = getattr(federated_learning, name, None)
-        installation.wrap(federated_learning, name, _by_name(handler))
-        # The script may have imported the name already, or may take it from its submodule.
-        for module in list(sys.modules.values()):
-            if getattr(module, "__dict__", {}).get(name) is original:
-                installation.replace(module, name, getattr(federated_learning, name))
-    return installation
-
-
-def _by_name(handler: Callable[[Callable[..., Any], Call], Any]) -> Callable[..., Any]:
-    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(original).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return handler(original, Call(**bound.arguments))
-
-    return wrapper
+        run.installation.wrap_function(federated_learning, name, handler)
+    return run.installation
 
 
 class _Run:

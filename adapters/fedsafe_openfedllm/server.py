@@ -83,10 +83,10 @@ class Server:
             )
             for client in call.clients_this_round
         ]
-        state = session.aggregate(replies, step).state
-        self._skipped += state is None
-        self.variates.end_round(applied=state is not None)
-        call.global_dict.update(state or {})
+        result = session.aggregate(replies, step)
+        self._skipped += not result.applied
+        self.variates.end_round(result.applied)
+        call.global_dict.update(result.state or {})
         return call.global_dict, shared
 
     def _get_state(self) -> Values:

@@ -64,7 +64,7 @@ def summary(outcome: Outcome) -> str:
         line += f" | {shortened(id_)}: {shortened(reasons)}"
     if len(flagged) > MAX_NAMED:
         line += f" | and {len(flagged) - MAX_NAMED} more"
-    return line
+    return " | ".join([line, *map(shortened, outcome.notes)])
 
 
 def record(outcome: Outcome) -> dict[str, Any]:
@@ -77,6 +77,7 @@ def record(outcome: Outcome) -> dict[str, Any]:
         "skipped": outcome.skipped,
         "skip_reason": outcome.skip_reason,
         "seconds": outcome.seconds,
+        **({"notes": list(outcome.notes)} if outcome.notes else {}),
         "verdicts": {
             id_: _verdict(verdict, outcome.shares.get(id_, 0.0))
             for id_, verdict in outcome.verdicts.items()

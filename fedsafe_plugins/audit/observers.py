@@ -10,7 +10,7 @@ from pydantic import Field, ImportString, PrivateAttr
 
 from fedsafe_hooks import ConfigError, Outcome, Plugin, Round, hookimpl
 from fedsafe_plugins.audit.log import record
-from fedsafe_plugins.audit.text import shortened as printable
+from fedsafe_plugins.audit.text import shortened
 
 
 class Callback(Plugin):
@@ -64,7 +64,7 @@ class TensorBoard(Plugin):
             has_curve = id_ in self._shown or len(self._shown) < self.clients
             if has_curve and verdict.status in ("judged", "rejected"):
                 self._shown.add(id_)
-                figures[f"fedsafe trust/{printable(id_)}"] = verdict.weight
+                figures[f"fedsafe trust/{shortened(id_)}"] = verdict.weight
         for tag, value in figures.items():
             self._writer.add_scalar(tag, value, outcome.number)
         self._writer.flush()

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from fedsafe_plugins.doctor.findings import Findings, as_text
+from fedsafe_plugins.audit.text import visible
+from fedsafe_plugins.doctor.findings import Findings
 
 
 @click.command("doctor")
@@ -34,7 +35,7 @@ def command(target: str | None, clients: int | None, model: Path | None) -> None
         ("problem: ", "red", findings.problems),
     ):
         for line in dict.fromkeys(lines):
-            click.echo(click.style(label, fg=colour) + as_text(line))
+            click.echo(click.style(label, fg=colour) + visible(line.strip()))
     count = len(set(findings.problems))
     click.secho(f"{count or 'No'} problem{'' if count == 1 else 's'} found.", bold=True)
     if count:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from fedsafe_plugins.doctor.findings import Findings, as_text
+from fedsafe_plugins.audit.text import visible
+from fedsafe_plugins.doctor.findings import Findings
 
 COLOURS = {"+": "green", "-": "red"}
 
@@ -38,7 +39,8 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
         name = str(app / edit.path.name)
         old, new = edit.old.splitlines(), edit.new.splitlines()
         for line in difflib.unified_diff(old, new, name, name, lineterm=""):
-            click.secho(as_text(line), fg=COLOURS.get(line[0]))
+            # Between bars, so that spaces at either end stay spaces.
+            click.secho(visible(f"|{line.expandtabs()}|")[1:-1], fg=COLOURS.get(line[0]))
         if not dry_run:
             _write(edit.path, edit.new)
         click.echo()
@@ -46,7 +48,7 @@ def command(app: Path, config: str | None, dry_run: bool) -> None:
         click.echo("Nothing was changed. Leave out --dry-run to make these edits.")
     else:
         done = "Done." if edits else "Nothing to change."
-        click.echo(f"{done} Next, on the server: fedsafe doctor {as_text(str(app))}")
+        click.echo(f"{done} Next, on the server: fedsafe doctor {visible(str(app))}")
 
 
 def _write(path: Path, text: str) -> None:

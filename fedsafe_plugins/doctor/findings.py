@@ -22,8 +22,3 @@ class Findings:
             yield
         except FedSafeError as error:
             self.problems += str(error).splitlines()
-
-
-def as_text(line: str) -> str:
-    """Escape whatever in a file's name or content would steer a terminal."""
-    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line)

@@ -8,18 +8,33 @@ from functools import cache
 import pluggy
 from torch import Tensor
 
-from fedsafe_hooks import ConfigError, Training, Values
+from fedsafe_hooks import MAX_EVIDENCE_BYTES, ConfigError, Evidence, Training, Values
 from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.loading.entry_points import load_plugin
 from fedsafe_plugins.loading.hooks import call_hook, errors_named_after, read_hooks
+from fedsafe_plugins.storage.codec import pack
 
 
-def withheld_under_opacus(despite_local_dp: bool) -> bool:
-    """Evidence carries no noise, and would void DP-SGD's guarantee without changing its epsilon."""
-    withheld = "opacus" in sys.modules and not despite_local_dp
-    if withheld:
-        logger.warning("fedsafe: this client uses Opacus, so it sends no evidence unless told to")
+def is_withheld(despite_local_dp: bool, local_dp: bool = False) -> bool:
+    """Evidence carries no noise, and would void a client's guarantee without changing its epsilon.
+
+    `local_dp` says that the toolkit adds noise on this client. Opacus is noticed here.
+    """
+    if withheld := (local_dp or "opacus" in sys.modules) and not despite_local_dp:
+        logger.warning(
+            "fedsafe: this client uses local differential privacy, so it sends no evidence"
+        )
     return withheld
+
+
+def pack_evidence(evidence: Evidence) -> bytes:
+    """Evidence as the server takes it."""
+    if len(data := pack(evidence)) > MAX_EVIDENCE_BYTES:
+        raise ConfigError(
+            f"The evidence takes {len(data):,} bytes, and the server accepts "
+            f"{MAX_EVIDENCE_BYTES:,}. Record fewer steps or a smaller layer."
+        )
+    return data
 
 
 @contextmanager
@@ -32,7 +47,7 @@ def record_evidence(
     imported Opacus the dict stays empty, unless `despite_local_dp` is set.
     """
     evidence: dict[str, Tensor] = {}
-    if instructions and withheld_under_opacus(despite_local_dp):
+    if instructions and is_withheld(despite_local_dp):
         instructions = {}
     with ExitStack() as stack:
         parts = []
@@ -43,7 +58,7 @@ def record_evidence(
                 parts.append(stack.enter_context(recorder))
         yield evidence
     # The training itself may have been the first to import Opacus.
-    if parts and not withheld_under_opacus(despite_local_dp):
+    if parts and not is_withheld(despite_local_dp):
         for part in parts:
             evidence.update(part)
 
@@ -53,7 +68,7 @@ def answer_question(
 ) -> dict[str, Tensor]:
     """Answer one question of `Host.ask_clients`, with the same care as `record_evidence`."""
     answer: dict[str, Tensor] = {}
-    if withheld_under_opacus(despite_local_dp):
+    if is_withheld(despite_local_dp):
         return answer
     for name, values in question.items():
         hook = _client_hook(name, "answer_server")

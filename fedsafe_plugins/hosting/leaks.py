@@ -11,6 +11,7 @@ from fedsafe_hooks import ConfigError
 from fedsafe_plugins.config.files import parse_file
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.config.reading import setting_name
+from fedsafe_plugins.hosting.shipped_config import CONFIG_KEY, guard_table
 
 PRIVATE_SETTINGS = ("block", "trust", "names", "seed")
 # Shorter lines, such as brackets and field names, are in files that have nothing else in common.
@@ -40,6 +41,15 @@ def private_files(folder: Path, config: Config | None) -> Iterator[tuple[Path, s
             content = _read(path)
             if what := _private_content(path, content, secrets, in_use=content == source):
                 yield path, what
+
+
+def run_config_leaks(run_config: Mapping[str, Any]) -> Iterator[str]:
+    """Search a run config."""
+    if private := private_settings(guard_table(run_config)):
+        yield (
+            f"The run config sets the guard's {private}, and every client gets the run config. "
+            f"Move the config to a file on the server, and set {CONFIG_KEY} to its absolute path."
+        )
 
 
 def private_settings(settings: Mapping[Any, Any]) -> str | None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import atexit
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -57,6 +59,24 @@ class Installation:
             return wrapper(original, *args, **kwargs)
 
         self.replace(owner, name, wrapped)
+
+    def wrap_function(self, module: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Like `wrap`, for a function that scripts import by name and call in any way.
+
+        It is called as `wrapper(original, call)`, with each argument an attribute of `call`.
+        """
+
+        def by_name(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            bound = inspect.signature(original).bind(*args, **kwargs)
+            bound.apply_defaults()
+            return wrapper(original, SimpleNamespace(**bound.arguments))
+
+        original = self._require(module, name)
+        self.wrap(module, name, by_name)
+        # A script may have imported the name already, or may take it from its submodule.
+        for other in list(sys.modules.values()):
+            if getattr(other, "__dict__", {}).get(name) is original:
+                self.replace(other, name, getattr(module, name))
 
     def act_as_server(self, run: Session | Guard) -> None:
         """Say that this process aggregates, and so has to guard a round."""

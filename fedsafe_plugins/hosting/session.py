@@ -1,13 +1,23 @@
 """All that adapters have in common. An adapter only converts types and finds its toolkit's seam."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median_low
 
 from torch import Tensor
 
-from fedsafe_hooks import ConfigError, FedSafeError, Host, NoUpdate, Outcome, State, Values
+from fedsafe_hooks import (
+    ConfigError,
+    Evidence,
+    FedSafeError,
+    Host,
+    NoUpdate,
+    Outcome,
+    State,
+    Values,
+)
 from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.config.reading import ConfigSource
 from fedsafe_plugins.engine.guard import Guard
@@ -15,10 +25,20 @@ from fedsafe_plugins.engine.round import Judgement
 from fedsafe_plugins.engine.screening import capped_counts
 from fedsafe_plugins.hosting.launcher.reports import report
 from fedsafe_plugins.hosting.metrics import is_count, sanitize_metrics
-from fedsafe_plugins.hosting.replies import Handover, Mean, Original, Reply, Survivors, as_update
+from fedsafe_plugins.hosting.replies import (
+    Handover,
+    Mean,
+    Original,
+    Reply,
+    Survivors,
+    as_update,
+    unpack_evidence,
+)
 from fedsafe_plugins.hosting.side_state import SideState
 from fedsafe_plugins.models.state import cast_like
 from fedsafe_plugins.storage.codec import copy_values
+
+PARTITIONS_KEY = "nodes"
 
 Step = Callable[[Handover], State | None]
 """Runs the toolkit's aggregation and server step. Returns its new model, or None if it has none."""
@@ -42,7 +62,8 @@ class RoundResult:
     """How a round ended."""
 
     state: State | None
-    """The model to broadcast, or None if the global model stays as it was."""
+    """The model to broadcast, or None if the toolkit should keep the one that it has."""
+    applied: bool
     metrics: dict[str, int]
     """Counts to add to the toolkit's own metrics."""
 
@@ -71,9 +92,16 @@ class Session:
         """How many of the toolkit's rounds were done before this start."""
         self.sent: State = {}
         """The model that clients were last sent."""
+        self.started = False
+        self.partitions: list[str] = []
+        """A simulation's client ids by partition, as its first run drew them."""
+        self._start: State | None = None
+        """The model to start from, for as long as the toolkit may still hold another."""
+        self._earlier_ids: dict[str, str] | None = None
+        self._sampled: Collection[str] = ()
         self._toolkit, self._setup = toolkit or Toolkit(), setup
         self._enforcing = self.guard.config.enforcing
-        self._running = self._has_model = self._resuming = False
+        self._running = self._has_model = self._resuming = self._ever_answered = False
         self._integers: dict[str, Tensor] = {}
         self._side_state = SideState()
         self._unsaved: State | None = None
@@ -96,6 +124,7 @@ class Session:
         """
         guard, interrupted = self.guard, self._running
         self.resumed_after, self._running, self._unsaved = 0, False, None
+        self.started, self._start, self._earlier_ids = state is not None, None, None
         self._note_integers(state or {})
         if guard.trains_on_from(state, interrupted):
             return state
@@ -104,9 +133,12 @@ class Session:
         if start and start is not state:
             self._note_integers(start)
             self._toolkit.set_model(start)
+            self.started, self._start = True, start
         if checkpoint:
             self.resumed_after, self._has_model, self._resuming = checkpoint.rounds, True, True
-            self._toolkit.set_optimizer(checkpoint.server)
+            optimizer = dict(checkpoint.server)
+            self.partitions = optimizer.pop(PARTITIONS_KEY, [])
+            self._toolkit.set_optimizer(optimizer)
             report("guarded")
         return start or state
 
@@ -114,24 +146,43 @@ class Session:
         """Whether a resumed run must pass idly through this round. Numbers start at 1."""
         return self._resuming and number <= self.resumed_after
 
-    def identify(self, earlier_ids: Mapping[str, str], connected: Iterable[str]) -> None:
-        """For a toolkit whose ids may change: refuse a resume in which history fits nobody."""
-        self.guard.identities.rename(earlier_ids)
-        if self._resuming and self.guard.knows_none_of(connected):
-            raise ConfigError(
-                "None of the connected clients is one that the saved run knew, so its history "
-                "would attach to nobody. Map the new ids to the old ones under `names`, and "
-                "authenticate clients, so that they keep their ids."
-            )
+    def model_to_send(self, state: State) -> State:
+        """For a toolkit whose loop may never have been given the start: `state`, or that start."""
+        if not self.started:
+            self.start(state)
+        return self._start or state
 
-    def broadcast(self, state: State) -> Values:
+    def identify(self, connected: Iterable[str], partitions: Sequence[str] = ()) -> None:
+        """For a toolkit whose ids may change between runs. Call it before each broadcast.
+
+        A simulation also gives its ids by partition, by which its history is then kept.
+        """
+        if self._earlier_ids is None:
+            if partitions and len(self.partitions) not in (0, len(partitions)):
+                raise ConfigError(
+                    f"The saved run simulated {len(self.partitions)} nodes, and this one has "
+                    f"{len(partitions)}, so history would attach to the wrong data. Use the same "
+                    "number, or start afresh."
+                )
+            self._earlier_ids = dict(zip(partitions, self.partitions, strict=False))
+            self.guard.identities.rename(self._earlier_ids)
+            if self._resuming and self.guard.knows_none_of(connected):
+                raise ConfigError(
+                    "None of the connected clients is one that the saved run knew, so its history "
+                    "would attach to nobody. Map the new ids to the old ones under `names`, and "
+                    "authenticate clients, so that they keep their ids."
+                )
+        self.partitions = [self._earlier_ids.get(id_, id_) for id_ in partitions]
+
+    def broadcast(self, state: State, sampled: Collection[str] = ()) -> Values:
         """Begin a round. Returns what its clients pass to `record_evidence`, which is often empty.
 
-        The session keeps `state`, so pass a copy if the toolkit will overwrite it.
+        The session keeps `state`, so pass a copy if the toolkit will overwrite it. Whoever is
+        among `sampled` and gives no reply is logged as lost.
         """
         self.commit()
         self._note_integers(state)
-        self._running = True
+        self._running, self._sampled = True, sampled
         self.sent = self._with_integers(state)
         return self.guard.instructions(self.sent)
 
@@ -150,7 +201,11 @@ class Session:
         if not self._enforcing:
             received = [replace(x, state=self._with_integers(x.state)) for x in received]
         updates = [as_update(reply, self.sent, not self.host.own_rule) for reply in received]
-        lost = [reply for reply in replies if isinstance(reply, NoUpdate)]
+        errors = {x.client_id: x.reason for x in replies if isinstance(x, NoUpdate)}
+        # A server may report a missing client under its own id.
+        reason = next((x for id_, x in errors.items() if id_ not in self._sampled), "no reply came")
+        silent = set(self._sampled or errors) - {reply.id for reply in received}
+        lost = [NoUpdate(id_, "lost", errors.get(id_, reason)) for id_ in silent]
         judgement = self.guard.judge(self.sent, [*updates, *lost])
         if self._enforcing:
             state = self._enforce(judgement, received, step)
@@ -163,13 +218,26 @@ class Session:
         if not self.host.commits:
             self.commit()
         report("guarded")
-        return RoundResult(state, _counts(outcome))
+        start, self._start = self._start, None
+        return RoundResult(state or start, state is not None, _counts(outcome))
 
     def commit(self) -> None:
         """Save the last round. Under `Host.commits` that waits for this call, or the next round."""
         model, self._unsaved = self._unsaved, None
         if model is not None and self.guard.config.output_dir:
-            self.guard.commit(model, self._toolkit.get_optimizer())
+            partitions = {PARTITIONS_KEY: self.partitions} if self.partitions else {}
+            self.guard.commit(model, {**self._toolkit.get_optimizer(), **partitions})
+
+    def read_answers(self, answers: Mapping[str, object], advice: str) -> dict[str, Evidence]:
+        """Decode the answers to `Host.ask_clients`. If none has ever come, raise with `advice`."""
+        readable: dict[str, Evidence] = {}
+        for id_, data in answers.items():
+            with suppress(FedSafeError):
+                readable |= {id_: answer} if (answer := unpack_evidence(data)) else {}
+        self._ever_answered |= bool(readable)
+        if not self._ever_answered:
+            raise ConfigError(f"no client answered the server's question. {advice}")
+        return readable
 
     def screen_evaluations(self, replies: Sequence[Reply], counted: bool) -> list[Reply] | None:
         """The evaluation replies that can be averaged, or None to use the original ones.

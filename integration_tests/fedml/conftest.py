@@ -17,7 +17,9 @@ os.environ.update(
     PYTHONPATH=str(STARTUP),
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",
-    # mpiexec.gforker ends the run when a rank prints a progress bar's block characters.
+    # mpiexec.gforker ends the run when a rank prints a progress bar's block characters, or the
+    # curly quotes of a shell's message.
+    LC_ALL="C",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TQDM_DISABLE="1",
     # MPICH's ranks talk through shared memory alone.

@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from fedsafe_flower import _wire, defend
-from fedsafe_flower._wire import encode
-from fedsafe_plugins import MAX_EVIDENCE_BYTES, pack
+from fedsafe_flower import defend
+from fedsafe_plugins import MAX_EVIDENCE_BYTES, pack, read_arrays, write_array
 from flower_apis import APIS, Node, Watch, nodes, same
 
 message_api = APIS["message"]
@@ -23,7 +22,7 @@ OWN_RULE = pytest.mark.skipif(not hasattr(message_api.module, "QFedAvg"), reason
 
 
 def decode(data):
-    return _wire.decode({"w": data}, {"w": None})["w"]
+    return read_arrays({"w": data}, {"w": None})["w"]
 
 
 def header(shape, descr="<f4"):
@@ -89,7 +88,9 @@ def test_arrays_are_read_and_written_as_numpy_does(array, transpose):
     tensor = decode(ndarray_to_bytes(array))
     np.testing.assert_array_equal(tensor.numpy(), array)
     for each in (tensor, tensor.clone()):
-        np.testing.assert_array_equal(np.load(io.BytesIO(encode(each))), each.numpy(), strict=True)
+        np.testing.assert_array_equal(
+            np.load(io.BytesIO(write_array(each))), each.numpy(), strict=True
+        )
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)

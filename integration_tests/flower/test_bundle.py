@@ -142,7 +142,7 @@ def test_a_simulation_may_hold_anything(serve):
 @pytest.mark.parametrize("call", [None, IN_CODE], ids=["wrapper", "code"])
 def test_no_output_goes_into_the_installed_copy(serve, tmp_path, call):
     grid = InMemoryGrid(deployed().nodes)
-    with pytest.raises(ConfigError, match="output_dir lies in Flower's installed copy"):
+    with pytest.raises(ConfigError, match="output_dir lies in the installed copy"):
         serve(grid, "guard.toml", {"guard.toml": 'output_dir = "runs"'}, call=call)
     assert not list(tmp_path.rglob("rounds.jsonl"))
 

@@ -218,7 +218,7 @@ CALLING = "import fedsafe_flower as ff\nreply = ff.{}()\n"
         (
             PROJECT + 'fedsafe = "krum"\n',
             {"their_app/server.py": DEFENDING.format("config='g.toml'"), "g.toml": "seed = 0"},
-            ["'g.toml' in the defend() call would depend", "Nothing reads"],
+            ["'g.toml' would depend", "Nothing reads"],
         ),
         (
             PROJECT + 'fedsafe = "krum"\n',

@@ -6,16 +6,17 @@ from datasets import Dataset
 from torch.testing import assert_close
 
 from fedsafe_openfedllm import install
-from fedsafe_plugins import ConfigError, PluginError
+from fedsafe_plugins import ConfigError
 from openfedllm_rounds import ServerLoop
 from released import written_by_release
+from reviewers import REVIEWERS
 
 START = {"w": torch.zeros(2)}
 
 
 def crash_in_round_3(record):
     if record["round"] == 3:
-        raise RuntimeError("crash")
+        raise KeyboardInterrupt
 
 
 def logged(folder):
@@ -26,7 +27,7 @@ def logged(folder):
 def test_a_resumed_run_equals_an_unbroken_one(run, algorithm, tmp_path):
     config = {"defenses": "centered-clip", "output_dir": tmp_path / "audit", "resume": True}
     flags = {"fed_alg": algorithm, "num_rounds": 4, "max_steps": 1}
-    with pytest.raises(PluginError, match="crash"):
+    with pytest.raises(KeyboardInterrupt):
         run(config | {"observers": [crash_in_round_3]}, output_dir=tmp_path, **flags)
     [early] = tmp_path.rglob("checkpoint-2/adapter_model.safetensors")
     written = early.read_bytes()
@@ -71,3 +72,13 @@ def test_a_run_that_the_first_release_saved_goes_on(toolkit, algorithm, tmp_path
 
     folder = written_by_release(f"openfedllm-{algorithm}", tmp_path, lambda new: train(new, 2))
     assert_close(train(folder, 4), train(tmp_path / "unbroken", 4))
+
+
+@pytest.mark.parametrize(("name", "algorithm"), [("repair", "fedadam"), ("blame", "scaffold")])
+def test_a_reviewed_run_resumes(run, name, algorithm, tmp_path):
+    config = {"defenses": REVIEWERS[name], "output_dir": tmp_path, "resume": True}
+    flags = {"fed_alg": algorithm, "max_steps": 1, "num_rounds": 4}
+    with pytest.raises(KeyboardInterrupt):
+        run(config | {"observers": [crash_in_round_3]}, **flags)
+    unbroken = run(REVIEWERS[name], **flags).global_dict
+    assert_close(run(config, **flags).global_dict, unbroken, rtol=0, atol=0)

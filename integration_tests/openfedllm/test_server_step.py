@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from fedsafe_openfedllm import install
 from fedsafe_plugins import ConfigError, FedSafeError, Plugin, hookimpl
 from openfedllm_rounds import ADAPTIVE, ALGORITHMS, Given, ServerLoop
+from reviewers import TWINS, Halves
 
 START = {
     "q.lora_A.weight": torch.linspace(-1, 1, 12).view(2, 6),
@@ -153,3 +154,21 @@ def test_a_package_without_a_seam_is_refused_and_left_as_it_was(toolkit, monkeyp
     with pytest.raises(ConfigError, match="has no 'global_aggregate'"):
         install([])
     assert vars(toolkit) == before
+
+
+@every_algorithm
+@pytest.mark.parametrize("name", TWINS)
+def test_a_rejected_step_leaves_no_trace_in_the_optimiser(toolkit, algorithm, name):
+    servers = []
+    for config in TWINS[name]:
+        with install(config):
+            servers.append(train(toolkit, algorithm))
+    for part in ("state", "shared", "moments", "variates"):
+        assert_close(*(getattr(server, part) for server in servers), rtol=0, atol=0)
+
+
+@every_algorithm
+def test_a_repair_follows_the_server_step(toolkit, algorithm):
+    plain = train(toolkit, algorithm, rounds=[0]).state
+    with install(Halves()):
+        assert_close(train(toolkit, algorithm, rounds=[0]).state, {k: plain[k] / 2 for k in plain})

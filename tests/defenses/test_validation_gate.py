@@ -1,9 +1,10 @@
 import math
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from fedsafe_plugins import ConfigError, Guard
+from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Host
 from small_rounds import ZERO, one_value
 
 
@@ -71,3 +72,26 @@ def test_the_last_good_models_are_kept(tmp_path):
 def test_a_wrong_function_is_named(evaluate, message):
     with pytest.raises(ConfigError, match=message):
         play(gate(evaluate), (1, 2))
+
+
+def test_it_checks_the_result_of_the_listed_rule():
+    # The mean of these would pass. Their median doesn't.
+    guard = Guard.from_config([{"name": "validation-gate", "evaluate": loss}, "median"])
+    assert loss(play(guard, (30, -8, -8)).state) <= 11
+
+
+def test_it_checks_excluded_tensors_too():
+    defense = {"name": "validation-gate", "evaluate": lambda state: loss(state) + state["b"].abs()}
+    guard = Guard.from_config({"defenses": [defense], "exclude": "b"})
+    replies = [
+        ClientUpdate(id_, {"w": torch.ones(1), "b": torch.tensor(b)}, 1)
+        for id_, b in (("a", 0.1), ("b", 90.0))
+    ]
+    assert guard.run_round({**ZERO, "b": torch.tensor(0.0)}, replies).state["b"] < 1
+
+
+def test_a_server_step_that_overshoots_gives_way_to_the_aggregate():
+    guard = gate()
+    guard.attach(Host(commits=True))
+    assert play(guard, (2, 4)).flagged == []
+    assert guard.commit({"w": torch.tensor([300.0])})["w"] == 3

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 from torch.nn.functional import normalize
+from torch.utils.data import DataLoader
 
 from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Host
 from fedsafe_plugins.defenses.live_probe import LiveProbe
@@ -225,6 +226,21 @@ def test_the_toolkits_model_is_borrowed_and_left_as_it_was(wrapped, options, tin
     assert not any(getattr(module, "disable_adapters", 0) is True for module in network.modules())
     torch.testing.assert_close(adapter_state(model), weights)
     assert torch.equal(torch.get_rng_state(), randomness)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_server_setting_lends_the_model_and_harmless_examples(
+    batched, options, tiny_model, wanted, data
+):
+    model = lora(tiny_model)
+    state = adapter_state(model)
+    updates = replies(model, state, data, ["honest", "bad"])
+    records = [{"instruction": x.instruction, "response": x.response} for x in wanted[:24]]
+    server = {"model": model.network, "data": DataLoader(records, 5) if batched else records}
+    defense = {"name": "live-probe", "examples": options["examples"], "batch_size": 24}
+    outcome = Guard.from_config({"defenses": [defense], "server": server}).run_round(state, updates)
+    assert outcome.verdicts == guard_with(options).run_round(state, updates).verdicts
+    assert outcome.flagged == ["bad"]
 
 
 def test_a_loaded_bfloat16_model_and_live_key_spellings(options, tiny_model, data):

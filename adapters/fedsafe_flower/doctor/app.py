@@ -11,16 +11,18 @@ from typing import Any
 from flwr.cli import build
 from flwr.common.config import flatten_dict, get_project_config
 
-from fedsafe_flower._bundle import CONFIG_KEY, guard_table, output_problems
-from fedsafe_flower.serverapp import (
-    APP_KEY,
-    RELATIVE,
-    WRAPPER,
+from fedsafe_flower.serverapp import APP_KEY, WRAPPER
+from fedsafe_plugins import (
+    CONFIG_KEY,
+    ConfigError,
+    ConfigSource,
+    FedSafeError,
     config_source,
+    guard_table,
+    literal,
     names_a_file,
-    refuse_relative_paths,
+    refuse_output_in,
 )
-from fedsafe_plugins import ConfigError, ConfigSource, FedSafeError, literal
 from fedsafe_plugins.doctor.source_code import Code
 from fedsafe_plugins.doctor.stub_imports import read_guard
 
@@ -111,15 +113,6 @@ def configs_in_code(server: Code) -> list[Any]:
     return configs
 
 
-def refuse_relative_in_code(config: Any) -> None:
-    """Raise if a config that is written into a `defend` call depends on the working folder."""
-    if names_a_file(config):
-        if not Path(config).expanduser().is_absolute():
-            raise ConfigError(f"{config!r} in the defend() call {RELATIVE}")
-    elif isinstance(config, dict):
-        refuse_relative_paths(config)
-
-
 def check_installed_paths(run_config: dict[str, Any], bundle: Path) -> None:
     """Raise what the wrapper would raise about paths, once the app runs from an installed copy."""
     source = config_source(run_config, bundle)
@@ -132,5 +125,4 @@ def check_installed_paths(run_config: dict[str, Any], bundle: Path) -> None:
                 f"{name} names a file that Flower's installed copy of the app lacks. "
                 f"Set {CONFIG_KEY} to the config's absolute path on the server."
             ) from error
-        for problem in output_problems(config, bundle):
-            raise ConfigError(problem)
+        refuse_output_in(bundle, config)

@@ -3,16 +3,15 @@
 import re
 from pathlib import Path
 
-from fedsafe_flower._bundle import CONFIG_KEY, bundle_leaks
+from fedsafe_flower._bundle import bundle_leaks
 from fedsafe_flower.doctor.app import (
     BOTH,
     App,
     check_installed_paths,
     configs_in_code,
-    refuse_relative_in_code,
 )
-from fedsafe_flower.serverapp import APP_KEY, config_source
-from fedsafe_plugins import Guard, Host
+from fedsafe_flower.serverapp import APP_KEY
+from fedsafe_plugins import CONFIG_KEY, Guard, Host, config_source, refuse_relative_paths
 from fedsafe_plugins.doctor.findings import Findings
 from fedsafe_plugins.doctor.guard_checks import ANY_HOST, Setup, build_guard
 from fedsafe_plugins.doctor.source_code import Code
@@ -62,7 +61,7 @@ def _guards(findings: Findings, app: App, server: Code | None) -> list[Guard]:
         findings.facts.append("Turned on by: defend() in the ServerApp's code")
         for config in in_code:
             with findings.collecting():
-                refuse_relative_in_code(config)
+                refuse_relative_paths(config)
         if None in in_code:
             findings.warnings.append(
                 "defend()'s config is computed, so it wasn't checked, nor were the files that it "

@@ -9,10 +9,17 @@ from typing import Any
 
 import tomlkit
 
-from fedsafe_flower._bundle import CONFIG_KEY, bundle_leaks, run_config_leaks
+from fedsafe_flower._bundle import bundle_leaks
 from fedsafe_flower.doctor.app import BOTH, App, check_installed_paths, configs_in_code
 from fedsafe_flower.serverapp import APP_KEY, WRAPPER
-from fedsafe_plugins import LOG_NAME, Config, ConfigError, FedSafeError
+from fedsafe_plugins import (
+    CONFIG_KEY,
+    LOG_NAME,
+    Config,
+    ConfigError,
+    FedSafeError,
+    run_config_leaks,
+)
 from fedsafe_plugins.doctor.stub_imports import read_guard
 
 HEADING = "# Private to the server. Flower leaves what is listed here out of the app's bundle."

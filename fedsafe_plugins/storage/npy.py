@@ -1,4 +1,4 @@
-"""What travels in Flower's messages: arrays as `.npy` bytes, and our packed values."""
+"""NumPy's `.npy` bytes, in which toolkits send arrays, as tensors that are not copied."""
 
 import io
 import math
@@ -11,15 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-INSTRUCTIONS = "fedsafe.instructions"
-EVIDENCE = "fedsafe.evidence"
-QUESTION = "fedsafe.question"
-QUERY_ACTION = "fedsafe"
-
 MAX_HEADER_BYTES = 1024
 
 
-def decode(arrays: Mapping[str, bytes], originals: Mapping[str, Any]) -> dict[str, Any]:
+def read_arrays(arrays: Mapping[str, bytes], originals: Mapping[str, Any]) -> dict[str, Any]:
     """View `.npy` bytes as read-only tensors. Where they hold none, the original takes its place.
 
     Nothing is allocated on a header's word.
@@ -36,8 +31,8 @@ def decode(arrays: Mapping[str, bytes], originals: Mapping[str, Any]) -> dict[st
     return state
 
 
-def encode(tensor: Tensor) -> bytes:
-    """The `.npy` bytes of a tensor. One that `decode` made still has them."""
+def write_array(tensor: Tensor) -> bytes:
+    """The `.npy` bytes of a tensor. One that `read_arrays` made still has them."""
     if "npy" in vars(tensor):
         return vars(tensor)["npy"]
     array = tensor.contiguous().numpy(force=True)
