@@ -1,6 +1,7 @@
 """The server of an MPI simulation or a cross-silo run."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
@@ -124,7 +125,7 @@ class _Server:
                 for evidence in [self._evidence.pop(sender, None)]
             ]
             state = session.aggregate(replies, step).state
-        state, self._instructions = state or session.sent, None
+        state, self._instructions = OrderedDict(state or session.sent), None
         if self._args.round_idx + 1 < self._args.comm_round:
             self._instructions = wire.encode(session.broadcast(state))
         return (state, *more) if self._cross_silo else state
