@@ -33,7 +33,7 @@ from fedsafe_hooks import (
     hookimpl,
 )
 from fedsafe_plugins.audit.log import LOG_NAME
-from fedsafe_plugins.config.files import parse_file
+from fedsafe_plugins.config.files import parse_file, parse_text
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.config.reading import ConfigSource, setting_name
 from fedsafe_plugins.engine.guard import Guard
@@ -65,7 +65,7 @@ from fedsafe_plugins.hosting.shipped_config import (
     refuse_relative_paths,
 )
 from fedsafe_plugins.hosting.versions import check_version
-from fedsafe_plugins.models.borrowing import holding
+from fedsafe_plugins.models.borrowing import holding, on_device
 from fedsafe_plugins.models.state import cast_like
 from fedsafe_plugins.storage.codec import copy_values, map_leaves, pack, unpack
 from fedsafe_plugins.storage.npy import read_arrays, write_array
@@ -128,9 +128,11 @@ __all__ = [
     "literal",
     "map_leaves",
     "names_a_file",
+    "on_device",
     "pack",
     "pack_evidence",
     "parse_file",
+    "parse_text",
     "private_files",
     "read_arrays",
     "record_evidence",

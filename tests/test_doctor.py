@@ -126,7 +126,7 @@ def test_a_missing_extra_is_named(installed):
 
 def test_replies_a_round():
     config = "defenses: [{name: krum, malicious: 2}]"
-    assert_lines(doctor(config=config).warnings, "fewer than 7 replies")
+    assert_lines(doctor(config=config).warnings, "fewer than 7 clients")
     assert_lines(doctor("--clients", 6, config=config).problems, "krum needs 7 replies a round")
     assert not doctor("--clients", 7, config=config).problems
     assert_lines(doctor("--clients", 2).warnings, "too few for a majority")

@@ -10,9 +10,17 @@ from typing import Any
 
 from fedsafe_fedml.client import build_client, build_helper
 from fedsafe_fedml.server import build_server
-from fedsafe_fedml.setups import check_setup
+from fedsafe_fedml.setups import build_guard, setup_problems
 from fedsafe_fedml.single_process import build_simulator
-from fedsafe_plugins import ConfigSource, FedSafeError, Guard, Installation, check_version
+from fedsafe_plugins import (
+    ConfigSource,
+    FedSafeError,
+    Guard,
+    Host,
+    Installation,
+    Session,
+    check_version,
+)
 
 __all__ = ["install", "launch"]
 
@@ -48,16 +56,26 @@ def install(config: ConfigSource | Guard = None) -> Installation:
         **dict.fromkeys(_CLIENTS, partial(build_client, installation)),
         _HELPER: partial(build_helper, installation),
     }
-    installation.wrap(runner, "__init__", _build_runner)
+    installation.wrap(runner, "__init__", partial(_build_runner, installation, config))
     for name, build in builders.items():
-        installation.wrap(resolve_name(name), "__init__", build)
+        installation.wrap(resolve_name(name), "__init__", partial(_if_supported, build))
     return installation
 
 
 launch = install
 
 
+def _if_supported(
+    build: Any, stock: Callable[..., None], owner: Any, args: Any, *rest: Any, **named: Any
+) -> None:
+    # The helper of a silo is built from few arguments, and guards nothing itself.
+    unsupported = hasattr(args, "backend") and setup_problems(args)
+    (stock if unsupported else partial(build, stock))(owner, args, *rest, **named)
+
+
 def _build_runner(
+    installation: Installation,
+    config: ConfigSource | Guard,
     stock: Callable[..., None],
     runner: Any,
     args: Any,
@@ -68,10 +86,15 @@ def _build_runner(
     server_aggregator: Any = None,
     algorithm_flow: Any = None,
 ) -> None:
-    check_setup(args, algorithm_flow)
+    if problems := setup_problems(args, algorithm_flow):
+        # This refuses them, unless the run is only monitored.
+        Session(build_guard(args, config), Host("FedML", problems=problems))
+        installation.act_as_client()
     try:
         # Everywhere but in a single process, this constructor runs the whole training.
-        stock(runner, args, device, dataset, model, client_trainer, server_aggregator)
+        stock(
+            runner, args, device, dataset, model, client_trainer, server_aggregator, algorithm_flow
+        )
     except FedSafeError:
         if args.backend == "MPI" and not resolve_name("mpi4py.MPI").Is_finalized():
             # The other ranks would wait for ever. An abort drops what mpiexec hasn't yet relayed.

@@ -20,13 +20,16 @@ class Recorder:
         if sends_evidence(args):
             installation.wrap(trainer, "train", self._train)
 
-    def _train(self, stock: Callable[..., Any], train_data: Any, *rest: Any) -> Any:
+    def _train(self, stock: Callable[..., Any], train_data: Any, device: Any, *rest: Any) -> Any:
         instructions, self.instructions = self.instructions, {}
+        # FedML parks the model on the CPU, and its trainer moves it only after recording begins.
+        if instructions and all(x.is_cpu for x in self._trainer.model.parameters()):
+            self._trainer.model.to(device)
         training = Training(self._trainer.model, batches=train_data)
         with record_evidence(
             instructions, training, despite_local_dp=self._consents
         ) as self.evidence:
-            return stock(train_data, *rest)
+            return stock(train_data, device, *rest)
 
 
 def build_helper(installation: Installation, stock: Callable[..., None], *arguments: Any) -> None:

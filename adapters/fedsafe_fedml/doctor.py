@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fedsafe_fedml import TESTED
-from fedsafe_fedml.setups import build_guard, check_setup, describe_host
+from fedsafe_fedml.setups import build_guard, describe_host
 from fedsafe_plugins import ConfigError, parse_file
 from fedsafe_plugins.doctor.findings import Findings
 from fedsafe_plugins.doctor.guard_checks import ANY_HOST, Setup
@@ -47,8 +47,6 @@ def check(findings: Findings, path: Path | None) -> list[Setup] | None:
     if not (isinstance(clients, int) and clients > 0):
         findings.problems.append("Set client_num_per_round, under train_args, to a whole number.")
         args.client_num_per_round = None
-    with findings.collecting():
-        check_setup(args)
     ask_clients = ANY_HOST.ask_clients if args.backend == "sp" else None
     host = describe_host(args, None, model=ANY_HOST.model, ask_clients=ask_clients)
     with (

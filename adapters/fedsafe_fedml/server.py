@@ -8,10 +8,9 @@ from typing import Any
 from unittest import mock
 
 from fedsafe_fedml import wire
-from fedsafe_fedml.session import snapshot, start_session
+from fedsafe_fedml.session import ONE_MODEL, snapshot, start_session
 from fedsafe_fedml.setups import build_guard, describe_host, runs_own_security
 from fedsafe_plugins import (
-    ConfigError,
     ConfigSource,
     Guard,
     Handover,
@@ -53,7 +52,9 @@ class _Server:
     def __init__(self, installation: Installation, guard: Guard, args: Any, inbox: Any) -> None:
         self._args, self._inbox = args, inbox
         self._cross_silo = args.training_type == "cross_silo"
-        host = describe_host(args, inbox.aggregator, model=inbox.aggregator.model)
+        host = describe_host(
+            args, inbox.aggregator, model=inbox.aggregator.model, device=inbox.device
+        )
         self._session, start = start_session(installation, guard, host, inbox.aggregator, inbox)
         # Only a round's end stops the clients, so a run that is complete repeats its last, idly.
         self.first_round: int = min(self._session.resumed_after, args.comm_round - 1)
@@ -74,7 +75,7 @@ class _Server:
             receiver = message.get_receiver_id()
             self._ids[receiver] = str(receiver if self._cross_silo else message.get("client_idx"))
             message.add(wire.FIELD, self._instructions)
-            if self._is_first_exchange:
+            if self._is_first_exchange and not self._session.host.problems:
                 # FedML took it from `get_model_params()`, which may miss a start that we set.
                 message.add(wire.MODEL, self._session.sent)
                 message.add(wire.FIRST_ROUND, self.first_round)
@@ -95,10 +96,10 @@ class _Server:
     def aggregate(self, stock: Callable[[], Any]) -> Any:
         session, inbox = self._session, self._inbox
         more: list[Any] = [[], []]  # Across silos FedML also returns the pairs and their positions.
-        self._is_first_exchange, state = False, None
+        self._is_first_exchange, state, stepped = False, None, None
 
-        def step(handover: Handover) -> State:
-            nonlocal more
+        def step(handover: Handover) -> State | None:
+            nonlocal more, stepped
             match handover:
                 case Mean(mean):
                     result = self._aggregate_only(stock, [(1, mean)])
@@ -108,11 +109,11 @@ class _Server:
                     result = stock()
             # What goes out, and not `get_model_params()`, which may read an older checkpoint.
             stepped, *more = result if self._cross_silo else (result,)
-            if stepped.keys() != session.sent.keys():
-                raise ConfigError(
-                    "The aggregator returned other keys than the model's. "
-                    "To be guarded, it must return one whole model for all clients."
-                )
+            if session.host.problems or not (
+                isinstance(stepped, Mapping) and stepped.keys() == session.sent.keys()
+            ):
+                session.describe(problems=session.host.problems or (f"The aggregator {ONE_MODEL}",))
+                return None
             return snapshot(stepped)
 
         if not session.is_done(self._args.round_idx + 1):
@@ -125,9 +126,10 @@ class _Server:
                 for evidence in [self._evidence.pop(sender, None)]
             ]
             state = session.aggregate(replies, step).state
-        state, self._instructions = OrderedDict(state or session.sent), None
+        state = stepped if session.host.problems else OrderedDict(state or session.sent)
+        self._instructions = None
         if self._args.round_idx + 1 < self._args.comm_round:
-            self._instructions = wire.encode(session.broadcast(state))
+            self._instructions = wire.encode(session.broadcast(state or {}))
         return (state, *more) if self._cross_silo else state
 
     def _aggregate_only(self, stock: Callable[[], Any], pairs: list[tuple[float, State]]) -> Any:

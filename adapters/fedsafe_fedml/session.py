@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsafe_plugins import (
-    ConfigError,
     Guard,
     Host,
     Installation,
@@ -21,6 +20,7 @@ FIXED = (
     *("training_type", "federated_optimizer", "server_optimizer", "client_id_list"),
     *("client_num_in_total", "dataset", "partition_method", "partition_alpha", "random_seed"),
 )
+ONE_MODEL = "must return torch tensors by name, as state_dict() does: one model for all clients."
 
 
 def start_session(
@@ -44,14 +44,12 @@ def start_session(
     toolkit = Toolkit(lambda x: holder.set_model_params(snapshot(x)), get_optimizer, set_optimizer)
     session = Session(guard, host, toolkit, {key: getattr(loop.args, key, None) for key in FIXED})
     installation.act_as_server(session)
-    if not isinstance(state := holder.get_model_params(), Mapping):
-        raise ConfigError(
-            f"{type(holder).__name__}.get_model_params must return torch tensors by name, "
-            "as state_dict() does: one model for all clients."
-        )
-    return session, snapshot(session.start(state) or state)
+    state = holder.get_model_params()
+    if not isinstance(state, Mapping):
+        session.describe(problems=(f"{type(holder).__name__}.get_model_params {ONE_MODEL}",))
+    return session, snapshot(state if session.host.problems else session.start(state) or state)
 
 
 def snapshot(state: State) -> State:
     """A copy, since FedML overwrites its states. It reads a plain dict as one model per client."""
-    return OrderedDict(copy_values(dict(state)))
+    return OrderedDict(copy_values(dict(state))) if isinstance(state, Mapping) else state

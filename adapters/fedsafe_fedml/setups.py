@@ -19,8 +19,8 @@ EVIDENCE_UNDER_DP = "fedsafe_evidence_under_dp"
 logger = logging.getLogger("fedsafe")
 
 
-def check_setup(args: Any, algorithm_flow: object = None) -> None:
-    """Refuse, all at once, whatever would take updates past the guard or hide them from it."""
+def setup_problems(args: Any, algorithm_flow: object = None) -> tuple[str, ...]:
+    """Whatever would take updates past the guard or hide them from it."""
     problems = []
     optimizers = OPTIMIZERS.get((args.training_type, args.backend))
     optimizer = getattr(args, "federated_optimizer", None)
@@ -47,8 +47,7 @@ def check_setup(args: Any, algorithm_flow: object = None) -> None:
             problems.append(f"{key} can't be guarded: {why}. Turn it off.")
     if algorithm_flow is not None:
         problems.append("An algorithm_flow can't be guarded. Call Guard.run_round in its own code.")
-    if problems:
-        raise ConfigError("\n".join(problems))
+    return tuple(problems)
 
 
 def build_guard(args: Any, config: ConfigSource | Guard) -> Guard:
@@ -69,11 +68,11 @@ def build_guard(args: Any, config: ConfigSource | Guard) -> Guard:
 def describe_host(args: Any, aggregator: Any, **offers: Any) -> Host:
     """Tell the guard what this run does with replies. `aggregator` is FedML's ServerAggregator."""
     overridden = _overridden_hooks(aggregator)
-    own_rules = []
+    own_rules, problems = [], [*setup_problems(args)]
     if args.training_type == "cross_silo":
         own_rules += [hook for hook in overridden if not hook.endswith("on_after_aggregation")]
     elif overridden:
-        raise ConfigError(
+        problems.append(
             f"FedML's simulations never call {' or '.join(overridden)}. "
             "Remove it, move its logic into a plugin, or run cross-silo."
         )
@@ -97,6 +96,7 @@ def describe_host(args: Any, aggregator: Any, **offers: Any) -> Host:
         repeatable_step=not (own_rules or overridden or _dp(args)),
         central_dp=args.training_type == "cross_silo" and _dp(args) in ("cdp", "nbafl"),
         deployed=args.training_type != "simulation",
+        problems=tuple(problems),
         **offers,
     )
 

@@ -20,6 +20,7 @@ from fedsafe_plugins import (
     Values,
     answer_question,
     holding,
+    on_device,
 )
 
 
@@ -52,7 +53,13 @@ class _Simulation:
 
     def __init__(self, installation: Installation, guard: Guard, api: Any, aggregator: Any) -> None:
         self._api, self._trainer = api, api.model_trainer
-        host = describe_host(api.args, aggregator, model=self._trainer.model, ask_clients=self._ask)
+        host = describe_host(
+            api.args,
+            aggregator,
+            model=self._trainer.model,
+            ask_clients=self._ask,
+            device=api.device,
+        )
         self._session, self._state = start_session(installation, guard, host, self._trainer, api)
         self._recorder = Recorder(installation, api.args, self._trainer)
         self._instructions = self._session.broadcast(self._state)
@@ -130,7 +137,7 @@ class _Simulation:
 
     def _ask(self, questions: Mapping[str, Values]) -> dict[str, Evidence]:
         model, data = self._trainer.model, self._api.train_data_local_dict
-        with holding(model, self._state):
+        with on_device(model, self._api.device), holding(model, self._state):
             return {
                 id_: answer_question(
                     question,

@@ -34,6 +34,9 @@ HIDDEN = (
     "Under secure aggregation single updates are hidden from the server, so none can be judged. "
     "Run without SecAgg and SecAgg+, or without the guard."
 )
+EMPTY = (
+    "The run starts with no model to compare replies with. Give the strategy initial_parameters."
+)
 
 
 class OlderApi(InPlace):
@@ -60,7 +63,10 @@ class OlderApi(InPlace):
     ) -> list[tuple[ClientProxy, FitIns]]:
         if seams.called_by("SecAgg*"):
             self.session.describe(problems=(HIDDEN,))
-        if len(self._names) not in (0, len(parameters.tensors)) and not self.fedsafe_guard.rounds:
+        if (
+            len(self._names) not in (0, len(parameters.tensors) or len(self._names))
+            and server_round == 1
+        ):
             raise ConfigError(
                 f"defend() got {len(self._names)} names for {len(parameters.tensors)} arrays. "
                 "Give one for each, in order."
@@ -73,7 +79,10 @@ class OlderApi(InPlace):
             return []
         for proxy, _ in asked[:1]:
             self._connect(getattr(proxy, "grid", proxy), lambda: client_manager.all())
-        if not (instructions := self.session.broadcast(state, {proxy.cid for proxy, _ in asked})):
+        others = (self._state_of(x.parameters) for _, x in asked if x.parameters is not parameters)
+        problem = self.session.sub_model_problem(state, others) if state else EMPTY
+        sampled = {proxy.cid for proxy, _ in asked}
+        if not (instructions := self.session.broadcast(state, sampled, problem)):
             return asked
         added = {INSTRUCTIONS: pack(instructions)}
         return [(proxy, replace(ins, config={**ins.config, **added})) for proxy, ins in asked]

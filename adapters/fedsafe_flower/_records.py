@@ -1,7 +1,7 @@
 """Taking the Message API's messages apart, and putting them together again."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import mode
 from typing import Any
 
@@ -103,6 +103,13 @@ def with_instructions(messages: list[Message], instructions: Values) -> list[Mes
         config = ConfigRecord({**configs[name], INSTRUCTIONS: packed})
         instructed.append(with_content(message, {**message.content, name: config}))
     return instructed
+
+
+def other_models(messages: Sequence[Message], model: ArrayRecord) -> Iterator[State]:
+    """What each message holds in place of the global model, where that is something else."""
+    for records in (list(message.content.array_records.values()) for message in messages):
+        if records and not any(record is model for record in records):
+            yield state_of(max(records, key=lambda record: len(record.keys() & model.keys())))
 
 
 def with_content(message: Message, records: Mapping[str, Any]) -> Message:

@@ -98,7 +98,9 @@ class GuardedStrategy(Strategy):
             return []
         self._connect(grid, grid.get_node_ids)
         sampled = {str(message.metadata.dst_node_id) for message in messages}
-        instructions = self.session.broadcast(records.state_of(arrays), sampled)
+        state = records.state_of(arrays)
+        problem = self.session.sub_model_problem(state, records.other_models(messages, arrays))
+        instructions = self.session.broadcast(state, sampled, problem)
         self._sent = records.with_instructions(messages, instructions)
         return self._sent
 

@@ -1,5 +1,6 @@
 """Where the guard attaches: seven functions of OpenFedLLM's `federated_learning` package."""
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -64,9 +65,13 @@ class _Run:
     def __init__(self, guard: Guard) -> None:
         self._server, self._clients = Server(guard), Clients()
         self._setup: dict[str, Any] = {}
+        # Under `accelerate launch` every rank runs the whole script, and holds the same model.
+        is_main = os.environ.get("RANK", "0") == "0"
         # It commits: a round is saved only once the script has written its own checkpoint of it.
         # Its model is seen only with the first trainer, and until then an empty one stands for it.
-        host = Host(TOOLKIT, commits=True, repeatable_step=True, model=Module())
+        host = Host(
+            TOOLKIT, commits=True, repeatable_step=True, model=Module(), is_main_process=is_main
+        )
         self._session = Session(guard, host, self._server.toolkit, self._setup)
         self.installation = Installation(TOOLKIT)
         self._instructions: Values | None = None
@@ -102,7 +107,13 @@ class _Run:
 
     def make_trainer(self, original: Callable[..., Any], call: Call) -> Any:
         if self._instructions is None:
-            self._describe(call.fed_args, model=call.model, prompt_template=prompt_template(call))
+            device = call.training_args.device  # An unquantised model is still on the CPU.
+            self._describe(
+                call.fed_args,
+                model=call.model,
+                prompt_template=prompt_template(call),
+                device=device,
+            )
             if self._start(call.global_dict):
                 from peft import set_peft_model_state_dict
 

@@ -46,6 +46,14 @@ def parse_file(path: Path) -> object:
     return content
 
 
+def parse_text(text: str) -> Any:
+    """Read settings that are written out on one line, as on a command line."""
+    try:
+        return yaml.load(text, _Loader)
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"The config doesn't parse: {error}") from error
+
+
 def unique_keys(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
     """Parsers keep the last of two equal keys, which would drop a defense without a word."""
     settings = {}
@@ -68,3 +76,4 @@ def _integer_or_text(loader: _Loader, node: yaml.ScalarNode) -> int | str:
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer_or_text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)

@@ -45,6 +45,7 @@ class Config(Overrides):
     seed: int = 0
     include: Texts = ()
     exclude: Texts = ()
+    clients_send: Literal["weights", "differences", "gradients"] | None = None
     max_examples_ratio: float | None = Field(default=3.0, ge=1)
     max_clients: int = Field(default=10_000, ge=1)
     source: Path | None = None

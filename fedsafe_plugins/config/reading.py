@@ -5,12 +5,13 @@ import pkgutil
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from fedsafe_hooks import ConfigError, FedSafeError, Options, Plugin, PluginError
 from fedsafe_plugins.audit.observers import Callback
-from fedsafe_plugins.config.files import parse_file, unique_keys
+from fedsafe_plugins.config.files import parse_file, parse_text, unique_keys
 from fedsafe_plugins.config.model import Config, Overrides, ServerSetting
 from fedsafe_plugins.loading.entry_points import GROUP, OBSERVERS, load_class, name_of
 
@@ -26,6 +27,8 @@ def read_config(source: ConfigSource, folder: Path = Path()) -> Config:
 
     Paths inside a file are relative to that file, and others to `folder`.
     """
+    if isinstance(source, str) and source.lstrip().startswith(("{", "[")):
+        source = parse_text(source)
     if not (isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source))):
         return _build_config({} if source is None else source, folder.absolute(), None)
     path = folder / Path(source).expanduser()
@@ -35,12 +38,13 @@ def read_config(source: ConfigSource, folder: Path = Path()) -> Config:
         raise ConfigError(f"{path}: {error}") from error
 
 
-def read_overrides(path: Path) -> Overrides:
-    """Read only the block list, the trust list and the names of a config file."""
+def read_overrides(path: Path) -> tuple[Overrides, dict[str, Any]]:
+    """The block list, the trust list and the names of a config file, and the rest as written."""
     settings = _settings(parse_file(path))
     # A misspelt `block` must not pass for an empty one.
-    ignored = Config.model_fields.keys() - Overrides.model_fields.keys()
-    return Overrides(**{key: value for key, value in settings.items() if key not in ignored})
+    others = Config.model_fields.keys() - Overrides.model_fields.keys()
+    rest = {key: settings.pop(key) for key in others & settings.keys()}
+    return Overrides(**settings), rest
 
 
 def _build_config(content: object, folder: Path, file: Path | None) -> Config:
@@ -116,10 +120,14 @@ def _build_plugin(group: str, entry: object, folder: Path) -> tuple[str, Plugin]
 def _build(kind: type[OptionsT], options: dict[str, Any], folder: Path) -> OptionsT:
     for option, field in kind.model_fields.items():
         types = get_args(field.annotation) or (field.annotation,)
-        if isinstance(value := options.get(option), str) and value.strip().lower() in types:
+        words = [word for each in types for word in (get_args(each) or (each,))]
+        if isinstance(value := options.get(option), str) and value.strip().lower() in words:
             options[option] = value.strip().lower()  # one of a Literal's words
-        if Path in types and isinstance(value, str | Path):
-            path = folder / Path(value).expanduser()
+        # A folder may be named by a date or a number. A float's spelling is already lost.
+        if Path in types and isinstance(value, float):
+            raise ConfigError(f"{option} = {value} is read as a number. Put it in quotes.")
+        if Path in types and (isinstance(value, str | Path | date) or type(value) is int):
+            path = folder / Path(str(value)).expanduser()
             # An option that also takes text, such as a hub name, is a path only if there is one.
             if str not in types or path.exists():
                 options[option] = path

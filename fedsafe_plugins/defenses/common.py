@@ -36,6 +36,11 @@ def score_shares(ids: Sequence[str], shares: Tensor, values: Tensor, measure: st
     }
 
 
+def tolerated_attackers(malicious: int | None, most: int) -> int:
+    """The option `malicious`, or the most that a round tolerates once clients have dropped out."""
+    return most if malicious is None else min(malicious, most)
+
+
 def clip_factors(norms: Tensor, bound: float | Tensor) -> Tensor:
     """min(1, bound / norm), which is 1 for a zero vector."""
     return (bound / norms).where(norms > bound, 1.0)

@@ -10,7 +10,7 @@ import torch
 from fedsafe_plugins import ConfigSource, Guard, Host, State
 from fedsafe_plugins.defenses.auto import ENOUGH_TO_VOTE
 from fedsafe_plugins.defenses.live_probe import LiveProbe
-from fedsafe_plugins.doctor.findings import Findings
+from fedsafe_plugins.doctor.findings import Findings, listening
 from fedsafe_plugins.doctor.packages import check_extra, installed
 from fedsafe_plugins.doctor.stub_imports import read_guard
 
@@ -39,7 +39,7 @@ def check_run(findings: Findings, run: Setup, state: State | None) -> None:
     guard = run.guard
     _describe(findings, guard)
     _check_replies(findings, run)
-    with findings.collecting():
+    with findings.collecting(), listening(findings):
         guard.attach(run.host)
     for name, defense in guard.defenses.items():
         if isinstance(defense, LiveProbe):
@@ -78,7 +78,7 @@ def _check_replies(findings: Findings, run: Setup) -> None:
     needed = max((defense.needs.clients for defense in defenses.values()), default=1)
     if replies is None and needed > 1:
         findings.warnings.append(
-            f"A round with fewer than {needed} replies is skipped. Check yours with --clients N."
+            f"A round that samples fewer than {needed} clients is skipped. Check with --clients N."
         )
     elif replies and replies < needed and not run.guard.config.enforcing:
         findings.warnings.append(

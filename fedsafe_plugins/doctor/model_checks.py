@@ -1,17 +1,12 @@
 """Whether each defense finds what it inspects in a saved model."""
 
-import logging
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from fedsafe_plugins import Guard, Host, Plugin, State
-from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.defenses.live_probe import LiveProbe
 from fedsafe_plugins.defenses.live_probe.gradients import inspected_modules
-from fedsafe_plugins.doctor.findings import Findings
+from fedsafe_plugins.doctor.findings import Findings, listening
 from fedsafe_plugins.doctor.guard_checks import ANY_HOST
 from fedsafe_plugins.loading.hooks import errors_named_after
 from fedsafe_plugins.storage.model_files import read_model
@@ -26,7 +21,7 @@ def read_state(path: Path) -> State:
 
 def check_model(findings: Findings, guard: Guard, state: State) -> None:
     """Start each defense by itself on the state, as a run would, with nothing written."""
-    with _listening(findings), findings.collecting():
+    with listening(findings), findings.collecting():
         _start(guard, {}, state)  # for include, exclude and start_from, which every defense needs
         for name, defense in guard.defenses.items():
             with findings.collecting():
@@ -43,22 +38,3 @@ def _start(guard: Guard, defenses: dict[str, Plugin], state: State) -> None:
     trial = Guard(guard.config.model_copy(update={"defenses": defenses, **bare}))
     trial.attach(Host(ask_clients=ANY_HOST.ask_clients))
     trial.instructions(trial.initial_state(state))
-
-
-@contextmanager
-def _listening(findings: Findings) -> Iterator[None]:
-    """Take what defenses log and warn of, such as the layer that they chose, as findings."""
-
-    def take(record: logging.LogRecord) -> bool:
-        lines = findings.facts if record.levelno < logging.WARNING else findings.warnings
-        lines.append(record.getMessage().removeprefix("fedsafe: "))
-        return False
-
-    logger.addFilter(take)
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            yield
-    finally:
-        logger.removeFilter(take)
-    findings.warnings += [str(warning.message) for warning in caught]

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedsafe_hooks import Changes, ClientUpdate, Layout
-from fedsafe_plugins.kernels import median
+from fedsafe_hooks import Changes, ClientUpdate
+from fedsafe_plugins.models.state import never_negative
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,17 @@ class WeightedChanges:
             if key not in layout.columns
         }
         change = self.changes.weighted_sum(self.shares) if self.change is None else self.change
-        return layout.apply(change, unjudged)
+        state = layout.apply(change, unjudged)
+        # A mean of variances is one too, but a rule may add noise or go beyond the replies.
+        return state if self.change is None else self.with_valid_variances(state)
+
+    def with_valid_variances(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`state`, with the replies' mean wherever a step has made a variance negative."""
+        for key in never_negative(self.changes.layout.global_state):
+            if key in state and state[key].is_floating_point() and state[key].min() < 0:
+                mean = self._mean(self._stack(key)).to(state[key])
+                state = OrderedDict({**state, key: state[key].where(state[key] >= 0, mean)})
+        return state
 
     def updates(self) -> list[ClientUpdate]:
         """Each one's update, after any `pre_aggregate`."""
@@ -61,12 +71,30 @@ class WeightedChanges:
         return updates
 
     def _combine(self, key: str, old: Tensor) -> Tensor:
-        """An integer buffer or an excluded tensor."""
-        if not old.is_floating_point():
-            sent = [u.state[key].to(old.device, torch.int64) for u in self.changes.updates]
-            return torch.stack(sent).median(dim=0).values
-        part = Changes(Layout(self.changes.layout.global_state, [key]), self.changes.updates)
-        if not part.layout.size:
-            return old
-        change = part.per_coordinate(median) if self.defended else part.weighted_sum(self.shares)
-        return old + change.view(old.shape)
+        """An integer buffer or an excluded tensor. By value, since it may start infinite."""
+        sent, integer = self._stack(key), not (old.is_floating_point() or old.is_complex())
+        if not (integer or self.defended):
+            result = self._mean(sent)
+        else:
+            if len(sent) == 2 and old.isfinite().all():
+                # Either of two may be the false one, so the old value gets a vote.
+                sent = torch.cat([sent, _real(old.detach())[None].to(sent)])
+            ordered = sent.sort(dim=0).values
+            lower, upper = ordered[(len(sent) - 1) // 2], ordered[len(sent) // 2]
+            result = lower if integer or len(sent) % 2 else lower / 2 + upper / 2
+        return torch.view_as_complex(result.contiguous()) if old.is_complex() else result
+
+    def _stack(self, key: str) -> Tensor:
+        old = self.changes.layout.global_state[key]
+        # 16-bit floats are summed in 32, and every kind of integer can be sorted as int64.
+        floating = old.is_floating_point() or old.is_complex()
+        dtype = torch.promote_types(old.dtype, torch.float32) if floating else torch.int64
+        sent = [update.state[key].detach().to(old.device, dtype) for update in self.changes.updates]
+        return _real(torch.stack(sent))
+
+    def _mean(self, sent: Tensor) -> Tensor:
+        return torch.tensordot(self.shares.to(sent.dtype).to(sent.device), sent, dims=1)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -18,6 +18,10 @@ class Progress:
     applied: int = 0
     stuck_in_a_row: int = 0
     last_skip: str | None = None
+    drilled: int = 0
+    """How many replies a drill has replaced."""
+    seed: int | None = None
+    """The secret seed that a deployment drew, if the config sets none."""
 
 
 @dataclass
@@ -52,7 +56,8 @@ class History:
         progress.rounds += 1
         progress.applied += outcome.skip_reason is None
         progress.stuck_in_a_row = progress.stuck_in_a_row + 1 if stuck else 0
-        progress.last_skip = outcome.skip_reason
+        progress.last_skip = outcome.skip_reason or progress.last_skip
+        progress.drilled += sum(verdict.drilled for verdict in outcome.verdicts.values())
         for name, verdict in outcome.verdicts.items():
             standing[name] = standing.get(name, (0, 0))[0] + verdict.flagged, outcome.number
 

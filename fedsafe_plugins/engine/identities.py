@@ -1,11 +1,14 @@
 """Who is who: stable names for connection ids, and the operator's block and trust lists."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Any
 
 from fedsafe_hooks import ClientUpdate, Evidence, NoUpdate, Outcome, Values, Verdict
 from fedsafe_hooks.context import AskClients
+from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.config.model import Config, Overrides
 from fedsafe_plugins.config.watching import WatchedConfig
 
@@ -35,13 +38,24 @@ class NamedReplies:
 
         return by_name
 
+    def converted(self, convert: Callable[[Any], Any], without: Container[str]) -> "NamedReplies":
+        """The same replies, each with its state converted, and without some of its entries."""
+        replies = [
+            replace(x, state=convert({k: v for k, v in x.state.items() if k not in without}))
+            if isinstance(x, ClientUpdate) and isinstance(x.state, Mapping)
+            else x
+            for x in self.replies
+        ]
+        return replace(self, replies=replies)
+
     def for_toolkit(self, outcome: Outcome) -> Outcome:
         """The outcome under the ids that the replies came with."""
         if all(id_ == name for id_, name in self.names.items()):
             return outcome
         ids = self.connections
-        verdicts = {id_: outcome.verdicts[name] for id_, name in self.names.items()}
-        for id_, name in self.names.items():
+        judged = {id_: name for id_, name in self.names.items() if name in outcome.verdicts}
+        verdicts = {id_: outcome.verdicts[name] for id_, name in judged.items()}
+        for id_, name in judged.items():
             if id_ != ids[name] and verdicts[id_].status != "rejected":
                 verdicts[id_] = Verdict("lost", 1.0, ("lost: its client has a new connection",))
         return replace(
@@ -59,12 +73,31 @@ class Identities:
     def __init__(self, config: Config) -> None:
         self._file = WatchedConfig(config)
         self._aliases: dict[str, str] = {}
+        self._partitions: dict[str, str] = {}
+        self._seen: set[str] = set()
+        """The listed entries that have matched a client."""
+        self._warned: set[tuple[str, str | None]] = set()
+        self._drilled: tuple[str, ...] = getattr(config.drill, "clients", ())
         self._adopt(config)
 
     def rename(self, aliases: Mapping[str, str]) -> None:
         """Treat each connection as the given id or name, before the config's `names` apply."""
         self._aliases.update({str(id_): str(name) for id_, name in aliases.items()})
         self._adopt(self._overrides)
+
+    def number(self, partitions: Sequence[str]) -> None:
+        """Let lists name a simulation's clients by partition, since its ids are drawn at random."""
+        self._partitions = {str(number): id_ for number, id_ in enumerate(partitions)}
+        self._adopt(self._overrides)
+
+    def meant_by(self, entry: str) -> str:
+        """The name of the client that a list's entry means."""
+        entry = entry if entry in self._given else self._partitions.get(entry, entry)
+        return entry if entry in self._given else self._names.get(entry, entry)
+
+    def is_blocked(self, id_: str) -> bool:
+        """Whether a connection is on the block list."""
+        return self.name(id_) in self._lists[0]
 
     def name(self, id_: str) -> str:
         """The name that a connection's history is kept under."""
@@ -110,13 +143,29 @@ class Identities:
         )
         return NamedReplies(named, names, connections, blocked, trusted - blocked)
 
+    def warn_of_unmatched(self, replies: NamedReplies, known: Container[str]) -> None:
+        """Say which entries match nobody so far: once, and again when a likely client appears."""
+        lists = {"block": self._overrides.block, "trust": self._overrides.trust}
+        lists |= {"the drill": self._drilled, "names": tuple(self._overrides.names)}
+        folded: dict[str, str] = {}
+        for setting, entry in ((name, x) for name, entries in lists.items() for x in entries):
+            if entry in self._seen or entry in replies.names or self.meant_by(entry) in known:
+                self._seen.add(entry)
+                continue
+            folded = folded or {
+                x.strip().casefold(): x for x in (*replies.names, *replies.connections)
+            }
+            near = folded.get(key := entry.strip().casefold())
+            if (entry, near) in self._warned:
+                continue
+            nearest = near or "".join(folded[x] for x in get_close_matches(key, folded, n=1))
+            hint = f" Did you mean {nearest!r}?" if nearest else ""
+            self._warned |= {(entry, near), (entry, None)}
+            logger.warning("fedsafe: %r in %s matches no client so far.%s", entry, setting, hint)
+
     def _adopt(self, overrides: Overrides) -> None:
         self._overrides = overrides
         names = overrides.names
         self._names = names | {id_: names.get(old, old) for id_, old in self._aliases.items()}
         self._given = set(self._names.values())
-        # A list may hold either a client's name or its connection id.
-        self._lists = [
-            {entry if entry in self._given else self._names.get(entry, entry) for entry in listed}
-            for listed in (overrides.block, overrides.trust)
-        ]
+        self._lists = [set(map(self.meant_by, x)) for x in (overrides.block, overrides.trust)]

@@ -1,14 +1,19 @@
-"""The listed plugins as the guard holds them, and what each needs of its toolkit."""
+"""A listed plugin as the guard holds it, and what it needs of its toolkit and of a round."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fedsafe_hooks import ConfigError, Evidence, Host, Plugin, Round, Values
+from fedsafe_hooks import ConfigError, Evidence, Host, Plugin, Round, Server, SkipRound, Values
 from fedsafe_plugins.config.model import Config, ServerSetting
-from fedsafe_plugins.engine.screening import evidence_problem
+from fedsafe_plugins.engine.well_formed import evidence_problem
 from fedsafe_plugins.loading.hooks import JUDGING_HOOKS, call_hook, errors_named_after, read_hooks
+from fedsafe_plugins.models.borrowing import on_device
+
+
+class TooFewClients(SkipRound):
+    """The round sampled too few clients for a listed defense."""
 
 
 class BoundPlugin:
@@ -18,8 +23,8 @@ class BoundPlugin:
     first, doesn't chain results, and doesn't say who returned or raised what.
     """
 
-    def __init__(self, name: str, plugin: Plugin) -> None:
-        self.name = name
+    def __init__(self, name: str, plugin: Plugin, observes: bool = False) -> None:
+        self.name, self.observes = name, observes
         self.needs = plugin.needs
         self.hooks = read_hooks(name, plugin)
         self.judges = bool(JUDGING_HOOKS & self.hooks.keys())
@@ -71,26 +76,24 @@ class BoundPlugin:
         if needs.server_data and lent.data is None:
             yield f"{name} needs clean examples. Set server: {{data: my_app.task:clean_batches}}."
 
+    def can_judge(self, usable: int, sampled: int, blamed: int) -> bool:
+        """Whether to call its hooks. Only a round that sampled too few is a fault of the setup."""
+        needed = self.needs.clients
+        if sampled < needed:
+            raise TooFewClients(
+                f"{self.name} needs {needed} usable replies, and the round has only {sampled}"
+            )
+        if usable >= needed or usable < (self.needs.fewest or needed):
+            return usable >= needed
+        # A blamed client uses up one of the attackers that a rule allows for. A lost one doesn't,
+        # and without it the rule needs a majority among those that are left.
+        return usable + blamed >= needed or usable >= 3
+
     def call(self, hook: str, **arguments: object) -> Any:
         """Call a hook with the arguments that it names. None if the plugin doesn't have it."""
         if hook not in self.hooks:
             return None
-        with errors_named_after(self.name, hook):
+        round = arguments.get("round")
+        lent = round.server if isinstance(round, Round) and self.needs.server_model else Server()
+        with errors_named_after(self.name, hook), on_device(lent.model, lent.device):
             return call_hook(self.hooks[hook], **arguments)
-
-
-def bind(config: Config) -> list[BoundPlugin]:
-    """A config's plugins in the order in which they run, refusing one listed in the wrong place."""
-    defenses, observers = (
-        [BoundPlugin(*pair) for pair in listed.items()]
-        for listed in (config.defenses, config.observers)
-    )
-    if len(rules := [plugin.name for plugin in defenses if "aggregate" in plugin.hooks]) > 1:
-        raise ConfigError(f"{' and '.join(rules)} each aggregate the round. List one of them.")
-    for plugin in observers:
-        if plugin.name in config.defenses or plugin.hooks.keys() - {"start_run", "post_round"}:
-            raise ConfigError(f"{plugin.name} does more than observe. List it under defenses only.")
-    for plugin in defenses:
-        if "tamper" in plugin.hooks:
-            raise ConfigError(f"{plugin.name} stages attacks, which only the config's drill may.")
-    return [*defenses, *observers, *([BoundPlugin("drill", config.drill)] if config.drill else [])]

@@ -8,7 +8,7 @@ from numbers import Real
 from torch import Tensor
 
 from fedsafe_hooks import Changes, Layout, PluginError, Review, Score, Scores, State
-from fedsafe_plugins.engine.screening import first_non_finite
+from fedsafe_plugins.engine.well_formed import first_non_finite
 from fedsafe_plugins.models.state import cast_like
 
 

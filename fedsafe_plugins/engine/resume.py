@@ -1,7 +1,7 @@
 """Saving a run, and telling whether a saved one can go on under this config and this model."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,15 @@ from fedsafe_hooks import ConfigError, Layout, State, Values
 from fedsafe_plugins.audit.log import logger, show_log
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.engine.history import History
+from fedsafe_plugins.engine.monitoring import tolerated
+from fedsafe_plugins.engine.tensor_filter import layout_of
 from fedsafe_plugins.models.state import cast_like
 from fedsafe_plugins.storage.codec import read_file, write_file
 from fedsafe_plugins.storage.run_folder import STATE_FORMAT, STATE_VERSION, RunFolder
 
 FINGERPRINT_VALUES = 16
+FIXED = ("seed", "include", "exclude")
+MAY_CHANGE = ("mode", "max_examples_ratio", "max_clients")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,9 @@ class SavedRun:
         self._config = config
         self._folder = RunFolder(config.output_dir) if config.output_dir else None
         self._goes_on = config.resume
+        self.writes = True
+        self.notes: list[str] = []
+        """How the config differs from the saved one, for the next round's record."""
         self._loaded: History | None = None
         self._setup: Values = {}
         self._fingerprints: list[Tensor] = []
@@ -63,8 +70,14 @@ class SavedRun:
 
     def read(self) -> dict[str, Any] | None:
         """What is saved, if anything. Refuses a run that this one can't go on with."""
-        if saved := self._folder and self._folder.inspect(self._goes_on):
-            _require_same(saved["settings"], _settings(self._config), self.state_file)
+        if not (self._folder and (self.writes or self._goes_on)):
+            return None
+        if (
+            saved := self._folder.inspect(self._goes_on)
+            if self.writes
+            else self._folder.read_state()
+        ):
+            self.notes = _compare(saved["settings"], _settings(self._config), self.state_file)
             _require_same(saved["setup"], self._setup, self.state_file)
             if self._loaded:
                 now = {"rounds": self._loaded.progress.rounds}
@@ -77,9 +90,14 @@ class SavedRun:
             return None
         show_log()
         self._setup = self._setup or setup or {}
-        self._folder.hold()
+        if self.writes:
+            self._folder.hold()
         saved = self.read()
-        self._folder.roll_back_to(rounds := saved["progress"]["rounds"] if saved else 0)
+        rounds = saved["progress"]["rounds"] if saved else 0
+        if self.writes:
+            self._folder.roll_back_to(rounds)
+        for note in () if self.is_open else self.notes:
+            logger.warning("fedsafe: %s", note)
         history = self._loaded or History()
         if saved and not self._loaded:
             history, self._fingerprints = History.restore(saved), saved["landmarks"]
@@ -87,7 +105,7 @@ class SavedRun:
             logger.info("fedsafe: going on after round %d", rounds)
         elif self._config.resume and not (saved or self.is_open):
             logger.info("fedsafe: nothing to resume in %s yet", self._config.output_dir)
-        self.is_open = self._goes_on = True
+        self.is_open, self._goes_on = True, self._goes_on or self.writes
         return history
 
     def holds(self, layout: Layout) -> bool:
@@ -104,18 +122,23 @@ class SavedRun:
 
     def log(self, record: Values, broadcast: Layout | None = None) -> None:
         """Add a round to the log, or correct the last one."""
-        if self._folder:
-            self.checkpoint = None
-            self._folder.append(record)
+        self.checkpoint, self.notes = None, []
+        if self._folder and self.writes:
+            with tolerated(self._config):
+                self._folder.append(record)
             self._fingerprints = [_fingerprint(broadcast)] if broadcast else self._fingerprints
 
-    def save(self, history: History, lay_out: Callable[[State], Layout], server: Values) -> None:
+    def save(self, history: History, server: Values) -> None:
         """Save the run as it stands after the last logged round."""
-        if self._folder and self._fingerprints and history.model is not None:
-            self._fingerprints[1:] = [_fingerprint(lay_out(history.model))]
+        if self._folder and self.writes and self._fingerprints and history.model is not None:
+            self._fingerprints[1:] = [
+                _fingerprint(layout := layout_of(history.model, self._config))
+            ]
             run = {"setup": self._setup, "landmarks": self._fingerprints, "server": server}
             self._loaded = None
-            self._folder.save({**_dump(self._config, history), **run, "model": history.model})
+            with tolerated(self._config):
+                model = layout.global_state
+                self._folder.save({**_dump(self._config, history), **run, "model": model})
 
     def release(self) -> None:
         """Let another server in."""
@@ -131,7 +154,8 @@ def save_history(path: str | os.PathLike[str], config: Config, history: History)
 def load_history(path: str | os.PathLike[str], config: Config) -> History:
     """Read a history, refusing one that other settings made."""
     saved = read_file(path, STATE_FORMAT, STATE_VERSION)
-    _require_same(saved["settings"], _settings(config), path)
+    for note in _compare(saved["settings"], _settings(config), path):
+        logger.warning("fedsafe: %s", note)
     return History.restore(saved)
 
 
@@ -172,9 +196,18 @@ def _settings(config: Config) -> dict[str, object]:
     return {
         "defenses": list(config.defenses),
         **options,
-        **{key: _comparable(getattr(config, key)) for key in ("seed", "include", "exclude")},
+        **{key: _comparable(getattr(config, key)) for key in (*FIXED, *MAY_CHANGE)},
+        "clients_send": config.clients_send or "weights",
         "drill": config.drill is not None,
     }
+
+
+def _compare(saved: Mapping[str, Any], now: Mapping[str, Any], path: object) -> list[str]:
+    """Name the changes that leave the saved history valid, and refuse any other."""
+    free = [*MAY_CHANGE, *["defenses"] * (set(saved["defenses"]) <= set(now["defenses"]))]
+    _require_same(saved, {key: value for key, value in now.items() if key not in free}, path)
+    changed = (key for key in free if saved.get(key, now[key]) != now[key])
+    return [f"the run goes on with {key} = {now[key]!r}, and had {saved[key]!r}" for key in changed]
 
 
 def _require_same(saved: Mapping[str, object], now: Mapping[str, object], path: object) -> None:
@@ -183,7 +216,8 @@ def _require_same(saved: Mapping[str, object], now: Mapping[str, object], path: 
         if saved.get(key, now[key]) != now[key]:
             raise ConfigError(
                 f"{path} was saved with {key} = {saved[key]!r}, and this run has {now[key]!r}. "
-                "Go on with the saved setting, or start afresh in another output_dir."
+                "Go on with the saved setting, or begin a new history in another output_dir, with "
+                "start_from set to that file."
             )
 
 

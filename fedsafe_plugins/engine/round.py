@@ -1,7 +1,7 @@
 """One round, from replies to outcome."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from fedsafe_hooks import (
     ClientUpdate,
     ConfigError,
     Evidence,
+    FedSafeError,
     Host,
     Layout,
     NoUpdate,
@@ -21,14 +22,16 @@ from fedsafe_hooks import (
     SkipRound,
     State,
 )
+from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.config.model import Config
-from fedsafe_plugins.engine import screening
-from fedsafe_plugins.engine.aggregation import Aggregation, TooFewClients, require_clients
+from fedsafe_plugins.engine import screening, setup_checks
+from fedsafe_plugins.engine.aggregation import Aggregation, weighs
 from fedsafe_plugins.engine.averaging import WeightedChanges
 from fedsafe_plugins.engine.history import History
 from fedsafe_plugins.engine.identities import NamedReplies
-from fedsafe_plugins.engine.plugins import BoundPlugin
+from fedsafe_plugins.engine.plugins import BoundPlugin, TooFewClients
 from fedsafe_plugins.engine.results import checked_review
+from fedsafe_plugins.engine.tensor_filter import with_other_entries
 from fedsafe_plugins.engine.verdicts import VerdictBuilder
 
 
@@ -46,7 +49,9 @@ class Judgement:
         history: History,
         layout: Layout,
         replies: NamedReplies,
+        global_state: State,
     ) -> None:
+        self._global_state = global_state
         self.plugins, self.history, self.layout, self.replies = plugins, history, layout, replies
         self.number = history.progress.rounds + 1
         self.reviewers = self._having("post_aggregate")
@@ -58,19 +63,27 @@ class Judgement:
         self._seconds = 0.0
         self._drilled: Collection[str] = ()
         self._aggregation: Aggregation | None = None
+        self._verdicts = VerdictBuilder([], [], ())
+        self._finite: Changes | None = None
 
     def judge(self) -> None:
         """Run every step up to the toolkit's own."""
         with self._timed():
-            self._received, dropped = self._screen(self.replies.replies)
-            changes, dropped = self._stage_drill(self._received, dropped)
+            screened = self._screen(self.replies.replies)
+            self._finite = screened.finite
+            changes, dropped = self._stage_drill(screened.changes, screened.dropped)
             self._verdicts = VerdictBuilder(changes.ids, dropped, self.replies.trusted)
             if blocked := self.replies.blocked.intersection(changes.ids):
                 self._verdicts.add("operator", dict.fromkeys(blocked, Score(0, "blocked")))
                 changes = changes.select([i for i, x in enumerate(changes.ids) if x not in blocked])
+            if not self.history.progress.applied:
+                self._check_setup(screened.changes)
             if not changes:
                 raise self._nobody_left(dropped, bool(blocked))
-            self._check_needs(changes)
+            self._blamed = len(blocked) + sum(reply.status == "rejected" for reply in dropped)
+            self._sampled = len(changes) + len(blocked) + len(dropped)
+            self._left_out = self._too_demanding(self.plugins, len(changes), self._blamed)
+            self._check_evidence_came(changes)
             self._scored = self._score(changes)
             self._aggregate()
 
@@ -81,7 +94,10 @@ class Judgement:
         """
         self.state, notes = None, []
         with self._timed():
-            for plugin in self.reviewers if self._aggregation else ():
+            if self._aggregation and self._config.enforcing:
+                state = self._aggregation.result.with_valid_variances(_as_dict(state))
+            reviewers = self.reviewers if self._aggregation else []
+            for plugin in (x for x in reviewers if x not in self._left_out):
                 assert self._aggregation
                 survivors = self._aggregation.result
                 answer = self._call(
@@ -124,11 +140,11 @@ class Judgement:
 
     def outcome(self) -> Outcome:
         """The round as it stands, under the clients' names."""
-        verdicts, survivors = self._verdicts, WeightedChanges(self._received.select([]), [])
+        verdicts, survivors = self._verdicts, WeightedChanges(Changes(self.layout, []), [])
         if self._aggregation:
             verdicts, survivors = self._aggregation.verdicts(verdicts), self._aggregation.result
-        if not self._config.enforcing:
-            survivors = WeightedChanges(self._received, screening.claimed_counts(self._received))
+        if not self._config.enforcing and self._finite:
+            survivors = WeightedChanges(self._finite, screening.claimed_counts(self._finite))
         state = self.state
         return Outcome(
             number=self.number,
@@ -137,10 +153,20 @@ class Judgement:
             skip_reason=None if self.skip is None else str(self.skip),
             enforced=self._config.enforcing,
             seconds=self._seconds,
-            notes=tuple(self.notes),
+            notes=(*(self._aggregation.notes if self._aggregation else ()), *self.notes),
             _state=lambda: survivors.state if state is None else _as_dict(state),
             _survivors=survivors.updates,
         )
+
+    def for_toolkit(self, outcome: Outcome) -> Outcome:
+        """An outcome under the ids that the replies came with, and with the state's every entry."""
+        whole = outcome
+        if self._global_state is not self.layout.global_state:
+            whole = replace(
+                outcome,
+                _state=lambda: _as_dict(with_other_entries(outcome.state, self._global_state)),
+            )
+        return self.replies.for_toolkit(whole)
 
     def keep_memories(self) -> None:
         """Keep what the rules remember of the aggregation that was applied, and of no other."""
@@ -154,14 +180,19 @@ class Judgement:
             yield
         except SkipRound as skip:
             self.reject(skip)
+        except FedSafeError as error:
+            if self._config.enforcing:
+                raise
+            logger.error("fedsafe can't judge round %d: %s", self.number, error)
+            self.reject(SkipRound(f"it couldn't be judged: {error}"))
+            if self._finite is None:
+                replies = self.replies.replies
+                self._finite = screening.screen(self.layout, replies, self._config, []).finite
         self._seconds += time.perf_counter() - started
 
-    def _screen(self, replies: Sequence[ClientUpdate | NoUpdate]) -> tuple[Changes, list[NoUpdate]]:
+    def _screen(self, replies: Sequence[ClientUpdate | NoUpdate]) -> screening.Screened:
         needs = [plugin.needs for plugin in self.plugins if plugin.judges]
-        has_applied = self.history.progress.applied > 0
-        return screening.screen(
-            self.layout, replies, self._config, needs, self._check_evidence, has_applied
-        )
+        return screening.screen(self.layout, replies, self._config, needs, self._check_evidence)
 
     def _check_evidence(self, evidence: Evidence) -> str | None:
         for plugin in self._having("check_evidence"):
@@ -175,12 +206,24 @@ class Judgement:
         for drill in self._having("tamper") if changes else ():
             attacks = {u.client_id: u for u in self._call(drill, "tamper", changes=changes)}
             self._drilled = attacks.keys()
-            return self._screen([*(attacks.get(u.client_id, u) for u in changes.updates), *dropped])
+            replies = [attacks.get(update.client_id, update) for update in changes.updates]
+            screened = self._screen([*replies, *dropped])
+            return screened.changes, screened.dropped
         return changes, dropped
 
-    def _check_needs(self, changes: Changes) -> None:
-        for plugin in self.plugins:
-            require_clients(plugin, changes)
+    def _check_setup(self, changes: Changes) -> None:
+        if not changes:
+            setup_checks.refuse_masked(self.layout, self.replies.replies)
+        elif self._config.clients_send is None and any(plugin.judges for plugin in self.plugins):
+            setup_checks.refuse_differences(self.layout, changes.updates)
+
+    def _too_demanding(
+        self, plugins: Iterable[BoundPlugin], usable: int, blamed: int
+    ) -> list[BoundPlugin]:
+        return [x for x in plugins if not x.can_judge(usable, self._sampled, blamed)]
+
+    def _check_evidence_came(self, changes: Changes) -> None:
+        for plugin in (plugin for plugin in self.plugins if plugin not in self._left_out):
             for name in plugin.needs.evidence:
                 if any(name in update.evidence for update in changes.updates):
                     continue
@@ -201,7 +244,7 @@ class Judgement:
         if any(plugin.needs.equal_counts for plugin in self.plugins):
             counts = [1.0] * len(counts)
         skips = []
-        for plugin in self._having("score_clients"):
+        for plugin in (x for x in self._having("score_clients") if x not in self._left_out):
             try:
                 if (scores := self._call(plugin, "score_clients", changes=changes)) is not None:
                     self._verdicts.add(plugin.name, scores)
@@ -214,7 +257,7 @@ class Judgement:
     def _aggregate(self) -> None:
         self._aggregation = aggregation = self._new_aggregation(self.plugins)
         try:
-            aggregation.run(self._weigh(without=()))
+            self._run(aggregation, without=())
         except SkipRound:
             self._verdicts = aggregation.verdicts(self._verdicts)
             raise
@@ -226,26 +269,49 @@ class Judgement:
         # Each copy of a round has a generator of its own.
         aggregation = self._new_aggregation({p: replace(x) for p, x in self.plugins.items()})
         try:
-            aggregation.run(self._weigh(without))
+            self._run(aggregation, without)
         except SkipRound:
             return None
         return aggregation.result.state
 
     def _new_aggregation(self, plugins: Mapping[BoundPlugin, Round]) -> Aggregation:
-        return Aggregation(plugins, self.history.memories, self._verdicts, bool(self.reviewers))
+        memories, repeats = self.history.memories, bool(self.reviewers)
+        return Aggregation(plugins, memories, self._verdicts, repeats, self._host.own_rule)
+
+    def _run(self, aggregation: Aggregation, without: Collection[str]) -> None:
+        survivors = self._weigh(without)
+        left, flagged = len(survivors.changes), len(self._scored.changes) - len(survivors.changes)
+        # A scorer's need is of the whole round, not of what its own scores leave.
+        others = [x for x in self.plugins if "score_clients" not in x.hooks]
+        left_out = [*self._left_out, *self._too_demanding(others, left, self._blamed + flagged)]
+        limit = any(plugin.needs.limit for plugin in self.plugins)
+        aggregation.run(survivors, dict.fromkeys(left_out), limit)
 
     def _weigh(self, without: Collection[str]) -> WeightedChanges:
         """The survivors, each weighing its count times its trust."""
         scored, ids = self._scored, self._scored.changes.ids
-        weighs = not self._host.own_rule and all(
-            "weights" in rule.hooks["aggregate"].argnames for rule in self._having("aggregate")
-        )
+        rules = self._having("aggregate")
+        takes_weights = not self._host.own_rule and all(map(weighs, rules))
         trust = [0 if id_ in without else self._verdicts.weight(id_) for id_ in ids]
-        counts = [count * weight for count, weight in zip(scored.counts, trust, strict=True)]
-        kept = [i for i, x in enumerate(trust) if counts[i] > 0 and (weighs or x >= FLAG_BELOW)]
-        if not kept or max(trust) < FLAG_BELOW:
+        if (
+            not any(plugin.needs.decides_skip for plugin in self.plugins)
+            and max(trust) < FLAG_BELOW
+        ):
             raise SkipRound("every client was flagged")
-        return replace(scored, counts=counts).select(kept)
+        kept = [
+            i
+            for i, weight in enumerate(trust)
+            if scored.counts[i] * weight > 0 and (takes_weights or weight >= FLAG_BELOW)
+        ]
+        if not kept:
+            raise SkipRound("every client was flagged")
+        counts = [scored.counts[i] for i in kept]
+        if rules and takes_weights and len(kept) > 2:
+            # A robust rule fails once one client has half the weight, so a claim earns two fifths.
+            total = sum(counts)
+            counts = [min(count, (total - count) * 2 / 3) for count in counts]
+        weights = [count * trust[i] for count, i in zip(counts, kept, strict=True)]
+        return replace(scored, changes=scored.changes.select(kept), counts=weights)
 
     def _nobody_left(self, dropped: Sequence[NoUpdate], any_blocked: bool) -> SkipRound:
         if any_blocked:

@@ -21,7 +21,7 @@ MAX_BATCHES = 10_000
 def lend(config: Config, host: Host, state: State) -> Server:
     """What defenses may borrow, checked against the state. The operator's model comes first."""
     if (setting := config.server) is None:
-        return Server(host.model)
+        return Server(host.model, (), host.device)
     if not any(x.needs.server_model or x.needs.server_data for x in config.defenses.values()):
         logger.warning("fedsafe: `server` is set, and none of the listed defenses needs it")
     # Seeded, so that a resumed run gets the same batches. The toolkit's randomness is left alone.
@@ -43,7 +43,7 @@ def lend(config: Config, host: Host, state: State) -> Server:
                 f"server: the model fails on the first batch of data ({error}). Give batches of "
                 "(inputs, labels), or dicts with a 'labels' entry, as a DataLoader makes them."
             ) from error
-    return Server(model, data)
+    return Server(model, data, host.device)
 
 
 def _build_model(source: Any) -> nn.Module:

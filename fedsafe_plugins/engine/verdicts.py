@@ -75,7 +75,7 @@ class VerdictBuilder:
             blamed = reply.status == "rejected"
             reason = f"{'screening' if blamed else reply.status}: {reply.reason}"
             verdicts[reply.client_id] = Verdict(reply.status, 0.0 if blamed else 1.0, (reason,))
-        for id_, connection in connections.items():
+        for id_, connection in ((id_, x) for id_, x in connections.items() if id_ in verdicts):
             if id_ in drilled:
                 verdicts[id_] = replace(verdicts[id_], drilled=True)
             if connection != id_ and len(connection) <= MAX_ID_LENGTH:

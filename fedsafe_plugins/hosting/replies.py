@@ -13,7 +13,7 @@ from fedsafe_hooks import (
     Outcome,
     State,
 )
-from fedsafe_plugins.engine.screening import is_dense
+from fedsafe_plugins.engine.well_formed import is_dense
 from fedsafe_plugins.storage.codec import unpack
 
 

@@ -21,8 +21,12 @@ from fedsafe_hooks import (
 from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.config.reading import ConfigSource
 from fedsafe_plugins.engine.guard import Guard
+from fedsafe_plugins.engine.monitoring import tolerated
+from fedsafe_plugins.engine.reply_forms import SIGNS, as_sent
 from fedsafe_plugins.engine.round import Judgement
 from fedsafe_plugins.engine.screening import capped_counts
+from fedsafe_plugins.engine.tensor_filter import tensors_in, with_other_entries
+from fedsafe_plugins.engine.well_formed import is_dense
 from fedsafe_plugins.hosting.launcher.reports import report
 from fedsafe_plugins.hosting.metrics import is_count, sanitize_metrics
 from fedsafe_plugins.hosting.replies import (
@@ -38,7 +42,8 @@ from fedsafe_plugins.hosting.side_state import SideState
 from fedsafe_plugins.models.state import cast_like
 from fedsafe_plugins.storage.codec import copy_values
 
-PARTITIONS_KEY = "nodes"
+# Saved beside the optimiser's state.
+PARTITIONS_KEY, UNJUDGED_KEY = "nodes", "unjudged_rounds"
 
 Step = Callable[[Handover], State | None]
 """Runs the toolkit's aggregation and server step. Returns its new model, or None if it has none."""
@@ -104,12 +109,21 @@ class Session:
         self._running = self._has_model = self._resuming = self._ever_answered = False
         self._integers: dict[str, Tensor] = {}
         self._side_state = SideState()
+        self._judging = False
+        self._unjudged = 0
+        """How many rounds monitor mode couldn't judge, which the guard's count lacks."""
         self._unsaved: State | None = None
         self.describe()
 
     def describe(self, **facts: object) -> None:
         """Add to the `Host` what the adapter has only now found out. Refuses what can't work."""
         self.host = replace(self.host, **facts)  # type: ignore[arg-type]
+        if self.guard.config.clients_send in SIGNS and not self.host.own_rule:
+            problem = (
+                f"clients_send is {self.guard.config.clients_send}, and {self.host.name} would "
+                "take their mean for the model. Use an aggregation of your own that applies them."
+            )
+            self.host = replace(self.host, problems=tuple({*self.host.problems, problem}))
         self.guard.attach(self.host)
 
     def work_around(self, fix: Callable[[], object]) -> None:
@@ -126,17 +140,22 @@ class Session:
         self.resumed_after, self._running, self._unsaved = 0, False, None
         self.started, self._start, self._earlier_ids = state is not None, None, None
         self._note_integers(state or {})
-        if guard.trains_on_from(state, interrupted):
+        if self.host.problems:
+            return state
+        judgeable = state if state and self._can_judge(state) else None
+        if guard.trains_on_from(judgeable, interrupted):
             return state
         checkpoint = guard.resume_point(self._setup)
-        start = guard.initial_state(state) if state else checkpoint and checkpoint.state
+        start = guard.initial_state(judgeable) if judgeable else checkpoint and checkpoint.state
         if start and start is not state:
             self._note_integers(start)
             self._toolkit.set_model(start)
             self.started, self._start = True, start
         if checkpoint:
-            self.resumed_after, self._has_model, self._resuming = checkpoint.rounds, True, True
             optimizer = dict(checkpoint.server)
+            self._unjudged = optimizer.pop(UNJUDGED_KEY, 0)
+            self.resumed_after = checkpoint.rounds + self._unjudged
+            self._has_model = self._resuming = True
             self.partitions = optimizer.pop(PARTITIONS_KEY, [])
             self._toolkit.set_optimizer(optimizer)
             report("guarded")
@@ -173,29 +192,35 @@ class Session:
                     "authenticate clients, so that they keep their ids."
                 )
         self.partitions = [self._earlier_ids.get(id_, id_) for id_ in partitions]
+        self.guard.identities.number(partitions)
 
-    def broadcast(self, state: State, sampled: Collection[str] = ()) -> Values:
+    def broadcast(self, state: State, sampled: Collection[str] = (), problem: str = "") -> Values:
         """Begin a round. Returns what its clients pass to `record_evidence`, which is often empty.
 
         The session keeps `state`, so pass a copy if the toolkit will overwrite it. Whoever is
-        among `sampled` and gives no reply is logged as lost.
+        among `sampled` and gives no reply is logged as lost. `problem` says why this round can't be
+        guarded, if it can't.
         """
         self.commit()
         self._note_integers(state)
         self._running, self._sampled = True, sampled
         self.sent = self._with_integers(state)
-        return self.guard.instructions(self.sent)
+        self._judging = False
+        with tolerated(self.guard.config):
+            if problem:
+                raise ConfigError(problem)
+            if not self.host.problems:
+                instructions, self._judging = self.guard.instructions(self.sent), True
+                return instructions
+        return {}
 
     def aggregate(self, replies: Iterable[Reply | NoUpdate], step: Step) -> RoundResult:
         """Judge the replies, run the toolkit's step on what is left, review it, and save the run.
 
         `step` isn't called in a skipped round. Under `Host.repeatable_step` it may be called again.
         """
-        if not self.sent:
-            raise ConfigError(
-                f"{self.host.name} aggregated before it had configured a round, so there is no "
-                "global state to judge against. Begin each round through the guarded strategy."
-            )
+        if not self._judging or self.host.problems:
+            return self._pass_through(step)
         replies, self._resuming = list(replies), False
         received = self._side_state.screen([x for x in replies if isinstance(x, Reply)], self.sent)
         if not self._enforcing:
@@ -225,8 +250,23 @@ class Session:
         """Save the last round. Under `Host.commits` that waits for this call, or the next round."""
         model, self._unsaved = self._unsaved, None
         if model is not None and self.guard.config.output_dir:
-            partitions = {PARTITIONS_KEY: self.partitions} if self.partitions else {}
-            self.guard.commit(model, {**self._toolkit.get_optimizer(), **partitions})
+            own = {PARTITIONS_KEY: self.partitions, UNJUDGED_KEY: self._unjudged}
+            with tolerated(self.guard.config):
+                self.guard.commit(model, {**self._toolkit.get_optimizer(), **own})
+
+    def sub_model_problem(self, state: State, sent: Iterable[State]) -> str:
+        """Say so if any of the states that clients get is only a part of the global one."""
+        for each in sent:
+            keys = self.guard.layout(state).keys if self._can_judge(state) else []
+            fits = [is_dense(x := each.get(key)) and x.shape == state[key].shape for key in keys]
+            if not (all(fits) or each.keys().isdisjoint(keys)):
+                key = keys[fits.index(False)]
+                return (
+                    f"{self.host.name} sends some clients only a part of the model, so their "
+                    f"replies can't be compared with it, for example at {key!r}. "
+                    "Send every client the whole model, or list such tensors under `exclude`."
+                )
+        return ""
 
     def read_answers(self, answers: Mapping[str, object], advice: str) -> dict[str, Evidence]:
         """Decode the answers to `Host.ask_clients`. If none has ever come, raise with `advice`."""
@@ -246,6 +286,7 @@ class Session:
         """
         if not self._enforcing:
             return None
+        replies = [reply for reply in replies if not self.guard.identities.is_blocked(reply.id)]
         counted = counted or any(is_count(reply.count) for reply in replies)
         usable = [
             reply
@@ -267,6 +308,25 @@ class Session:
                 "See the toolkit's log: it may need more replies than were left."
             )
 
+    def _can_judge(self, state: State) -> bool:
+        try:
+            return bool(self.guard.layout(state))
+        except ConfigError:
+            if self._enforcing:
+                raise
+            return False
+
+    def _pass_through(self, step: Step) -> RoundResult:
+        if self._enforcing:
+            raise ConfigError(
+                f"{self.host.name} aggregated before it had configured a round, so there is no "
+                "global state to judge against. Begin each round through the guarded strategy."
+            )
+        self._unjudged += 1
+        report("guarded")  # Monitor mode has warned, and the run must not fail for it.
+        state = step(Original())
+        return RoundResult(state, state is not None, {})
+
     def _monitor(self, judgement: Judgement, step: Step) -> State | None:
         try:
             state = step(Original())
@@ -275,8 +335,8 @@ class Session:
                 judgement, save=False
             )  # The verdicts may tell why the toolkit failed.
             raise
-        if state is not None:
-            judgement.review_once(state)
+        if state is not None and judgement.reviewers:
+            judgement.review_once(tensors_in(self._with_integers(state)))
         return state
 
     def _enforce(self, judgement: Judgement, replies: list[Reply], step: Step) -> State | None:
@@ -285,12 +345,14 @@ class Session:
             judgement.review_aggregate(final=False)
         before = copy_values(toolkit.get_optimizer()) if judgement.reviewers else {}
         while not judgement.skip:
-            outcome = judgement.replies.for_toolkit(judgement.outcome())
+            outcome = judgement.for_toolkit(judgement.outcome())
             if (stepped := step(self._hand_over(outcome, replies))) is None:
                 return None
             state = self._in_model_dtypes(stepped, outcome)
-            (judgement.review if repeatable else judgement.review_once)(state)
+            tensors = state if all(map(is_dense, state.values())) else tensors_in(state)
+            (judgement.review if repeatable else judgement.review_once)(tensors)
             if (accepted := judgement.state) is not None:
+                accepted = state if accepted is tensors else with_other_entries(accepted, state)
                 if accepted is not stepped:
                     toolkit.set_model(accepted)
                 return accepted
@@ -304,16 +366,25 @@ class Session:
         shared = {k: old for k, old in self.sent.items() if any(k in x.state for x in kept)}
         if not (self.host.own_rule or self.host.central_dp):
             return Mean(cast_like(outcome.state, shared), kept, outcome)
+        form = self.guard.config.clients_send
         updates = {update.client_id: update for update in outcome.survivors}
         kept = [
-            replace(x, state=cast_like(u.state, shared), count=_whole(u.num_examples))
+            replace(
+                x,
+                state=cast_like({**x.state, **as_sent(u.state, self.sent, form)}, shared),
+                count=_whole(u.num_examples),
+            )
             for x in kept
             for u in [updates[x.id]]
         ]
         if self.host.central_dp:
             # The noise assumes that every sampled client counts. So a dropped reply becomes a zero
             # update, which any client might have sent.
-            zero = replace(kept[0], state=shared, count=median_low(x.count for x in kept))
+            zero = replace(
+                kept[0],
+                state=as_sent(shared, shared, form),
+                count=median_low(x.count for x in kept),
+            )
             by_id = {reply.id: reply for reply in kept}
             kept = [
                 by_id.get(x.id) or replace(zero, id=x.id, native=x.native, side_state={})
@@ -341,7 +412,7 @@ class Session:
         return stepped if all(state[key] is stepped[key] for key in state) else OrderedDict(state)
 
     def _note_integers(self, state: State) -> None:
-        for key, x in state.items():
+        for key, x in state.items() if isinstance(state, Mapping) else ():
             if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
                 self._integers[key] = x
 

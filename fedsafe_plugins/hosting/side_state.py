@@ -3,13 +3,15 @@
 Nothing that was broadcast says what these should look like, so a reply must have what most have.
 """
 
+import math
 import reprlib
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from fedsafe_hooks import State
-from fedsafe_plugins.engine.screening import first_non_finite, is_dense
+from fedsafe_plugins.engine.screening import beyond_the_others, length
+from fedsafe_plugins.engine.well_formed import first_non_finite, is_dense
 from fedsafe_plugins.hosting.replies import Reply
 
 
@@ -35,6 +37,10 @@ class SideState:
             for i, own in enumerate(forms):
                 if own is None or own != form:
                     problems[i] = f"its {reprlib.repr(name)} is missing, misshapen or not finite"
+            sound = [i for i, own in enumerate(forms) if own is not None and own == form]
+            sizes = [_length(replies[i].side_state[name]) for i in sound]
+            for i in beyond_the_others(sizes):
+                problems[sound[i]] = f"its {reprlib.repr(name)} is thousands of times the others'"
         return [
             replace(
                 reply,
@@ -51,6 +57,10 @@ def _form(state: object) -> Hashable:
     """What side states must share to be summed. None if this one can't be."""
     usable = isinstance(state, Mapping) and all(map(is_dense, state.values()))
     return _shapes(state) if usable and first_non_finite(state) is None else None  # type: ignore[arg-type]
+
+
+def _length(state: State) -> float:
+    return math.hypot(*map(length, state.values()))
 
 
 def _shapes(state: State) -> Hashable:

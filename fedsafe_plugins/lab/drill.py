@@ -20,7 +20,7 @@ class Drill(Plugin):
     """Replace some clients' updates with an attack crafted from them."""
 
     attack: Annotated[Attack, BeforeValidator(_as_attack)]
-    clients: Texts = Field(default=(), description="ids or names; by default, drawn")
+    clients: Texts = Field(default=(), description="ids, names or partitions; by default, drawn")
     count: int = Field(default=1, ge=1, description="how many to draw from the first to reply")
 
     def model_post_init(self, _: object) -> None:
@@ -40,7 +40,7 @@ class Drill(Plugin):
 
     @hookimpl
     def tamper(self, round: Round, changes: Changes, memory: Memory) -> list[ClientUpdate]:
-        chosen = list(self.clients) or memory.run.setdefault("chosen", [])
+        chosen = list(map(round.client_named, self.clients)) or memory.run.setdefault("chosen", [])
         for i in torch.randperm(len(changes), generator=round.generator).tolist():
             if not self.clients and len(chosen) < self.count and changes.ids[i] not in chosen:
                 chosen.append(changes.ids[i])

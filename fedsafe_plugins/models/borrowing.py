@@ -35,6 +35,20 @@ def borrowed(model: nn.Module, seed: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
+def on_device(model: nn.Module | None, device: torch.device | str | None) -> Iterator[None]:
+    """Move a model that its toolkit parks on the CPU to the device on which it trains, and back."""
+    parked = model and device and torch.device(device).type != "cpu"
+    if not (model and parked and all(parameter.is_cpu for parameter in model.parameters())):
+        yield
+        return
+    try:
+        model.to(device)
+        yield
+    finally:
+        model.to("cpu")
+
+
+@contextmanager
 def holding(model: nn.Module, state: State, seed: int | None = None) -> Iterator[dict[str, Tensor]]:
     """Borrow a model with `state` loaded into it. Yields its live tensors, by the state's keys."""
     own = model.state_dict(keep_vars=True)

@@ -9,6 +9,8 @@ from torch import Tensor
 from fedsafe_hooks import ConfigError, State
 from fedsafe_plugins.models.llm.lora import plain_key
 
+_NEVER_NEGATIVE = ("running_var", "num_batches_tracked", "moving_variance", "moving_variance:0")
+
 
 def cast_like(state: State, like: State, copy: bool = False) -> OrderedDict[str, Tensor]:
     """The entries that both have, from `state`, in the order, dtypes and devices of `like`."""
@@ -57,3 +59,22 @@ def running_statistics(state: State) -> list[str]:
         if len(keys := list(run)) >= 4 and len(shape) == 1:
             found.update(keys[-2:])
     return [key for key in state if key in found]
+
+
+def never_negative(state: State) -> list[str]:
+    """The keys of batch norms' variances and counters, in torch's, Keras's or Flax's names."""
+    found = [key for key in state if key.endswith(_NEVER_NEGATIVE)]
+    # A parameter that is merely called `var` may be a log variance.
+    found += [key for key in state if key.endswith("var") and "batch_stats" in key]
+    for shape, run in groupby(filter(str.isdigit, state), lambda key: state[key].shape):
+        if len(keys := list(run)) >= 4 and len(shape) == 1:
+            found += [keys[-1]] if _is_batch_norm(*(state[key] for key in keys[-4:])) else []
+    return [key for key in found if state[key].numel() and not state[key].is_complex()]
+
+
+def _is_batch_norm(*vectors: Tensor) -> bool:
+    """Two layer norms are four vectors too, but there each scale follows or precedes a shift."""
+    if not all(vector.is_floating_point() and len(vector) for vector in vectors):
+        return False
+    scale, shift, _, variance = vectors
+    return bool(scale.mean() > 0 >= shift.min() and variance.min() >= 0 and variance.mean() > 0)

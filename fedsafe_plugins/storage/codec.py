@@ -14,8 +14,9 @@ from torch import Tensor
 from fedsafe_hooks import FedSafeError, Values
 from fedsafe_plugins.storage.atomic import write_atomically
 
-_TREE = "json"
+TREE = "json"
 _TENSOR = "$tensor"
+_COMPLEX = "$complex"
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -42,6 +43,8 @@ def pack(values: Values) -> bytes:
     tensors: dict[str, Tensor] = {}
 
     def encode(node: object) -> object:
+        if isinstance(node, Tensor) and node.is_complex():  # which safetensors may not take
+            return {_COMPLEX: encode(torch.view_as_real(node.resolve_conj()))}
         if isinstance(node, Tensor):
             name = str(len(tensors))
             # A copy, as safetensors refuses tensors that share memory.
@@ -61,7 +64,7 @@ def pack(values: Values) -> bytes:
         )
 
     tree = json.dumps(encode(values)).encode()
-    tensors[_TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
+    tensors[TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
     return safetensors.torch.save(tensors)
 
 
@@ -73,9 +76,11 @@ def unpack(data: bytes) -> dict[str, Any]:
         def put_back(node: dict[str, Any]) -> object:
             if _TENSOR in node:
                 return tensors.pop(node[_TENSOR])
+            if _COMPLEX in node:
+                return torch.view_as_complex(node[_COMPLEX])
             return {key.removeprefix("$"): value for key, value in node.items()}
 
-        return dict(json.loads(tensors.pop(_TREE).numpy().tobytes(), object_hook=put_back))
+        return dict(json.loads(tensors.pop(TREE).numpy().tobytes(), object_hook=put_back))
     except Exception as error:
         raise FedSafeError(f"the data is cut off or damaged ({type(error).__name__})") from error
 

@@ -6,8 +6,9 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fedsafe_hooks import ConfigError, State
+from fedsafe_hooks import ConfigError, FedSafeError, State
 from fedsafe_plugins.storage.atomic import write_atomically
+from fedsafe_plugins.storage.codec import TREE, unpack
 
 
 def write_model(path: Path, state: State) -> None:
@@ -17,8 +18,9 @@ def write_model(path: Path, state: State) -> None:
 
 
 def read_model(path: Path) -> dict[str, Tensor]:
-    """Read a plain safetensors file."""
+    """Read a plain safetensors file, or the model in a run's saved state."""
     try:
-        return safetensors.torch.load(path.read_bytes())
-    except (OSError, SafetensorError) as error:
+        tensors = safetensors.torch.load(data := path.read_bytes())
+        return unpack(data)["model"] if TREE in tensors else tensors
+    except (OSError, SafetensorError, FedSafeError, KeyError) as error:
         raise ConfigError(f"Can't read the model {path}: {error}. Name an intact one.") from error

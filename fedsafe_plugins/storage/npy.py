@@ -62,8 +62,8 @@ def _read_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], Literal
     if np.lib.format.read_magic(stream) != (1, 0):
         raise ValueError("not version 1.0")
     shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-    if dtype.kind not in "biuf" or min(shape, default=0) < 0:
-        raise ValueError("not an array of real numbers")
+    if dtype.kind not in "biufc" or min(shape, default=0) < 0:
+        raise ValueError("not an array of numbers")
     return shape, dtype, "F" if fortran else "C", math.prod(shape) * dtype.itemsize
 
 

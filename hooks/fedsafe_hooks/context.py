@@ -39,6 +39,10 @@ class Host:
     """It adds noise that is calibrated to a fixed number of equally weighted clients."""
     deployed: bool = False
     """Its clients may be real, so that a drill is refused."""
+    device: torch.device | str | None = None
+    """Where the toolkit trains. A lent model that rests on the CPU is moved there while in use."""
+    is_main_process: bool = True
+    """False in the further processes of one server, which read `output_dir` and write nothing."""
     problems: tuple[str, ...] = ()
     """Why this setup can't be guarded: a sentence each, with the way out."""
 
@@ -51,6 +55,7 @@ class Server:
     """Use it through `fedsafe_plugins.models.borrowing.holding`, which leaves it as it was."""
     data: Sequence[Any] = ()
     """Clean batches: pairs of inputs and labels, or dicts."""
+    device: torch.device | str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +71,8 @@ class Round:
     """A second exchange, answered by `answer_server`. Declare it in `Needs.exchange`."""
     output_dir: Path | None = None
     server: Server = field(default_factory=Server, repr=False)
+    client_named: Callable[[str], str] = field(default=str, repr=False)
+    """The id of the client that the operator means by a name, a connection or a partition."""
 
     @property
     def global_state(self) -> State:

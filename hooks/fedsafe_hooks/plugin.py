@@ -65,7 +65,9 @@ class Needs:
     """What a plugin can't work without. The guard checks it against the toolkit at set-up."""
 
     clients: int = 1
-    """A round with fewer usable replies is skipped."""
+    """How many clients a round must sample. With fewer usable replies, the hooks aren't called."""
+    fewest: int | None = None
+    """The hooks can make do with this many, if enough were sampled and the rest dropped out."""
     evidence: tuple[str, ...] = ()
     """Names of the evidence that at least one client must send."""
     exchange: bool = False
@@ -76,6 +78,10 @@ class Needs:
     """It reads `round.server.data`."""
     equal_counts: bool = False
     """The mean must ignore example counts, and weigh by trust alone."""
+    limit: bool = False
+    """No reply may move the model much more than a typical one. The guard sees to that."""
+    decides_skip: bool = False
+    """It says itself when weights are too low, so a round goes on even if everybody is flagged."""
     gram: bool = False
     """It reads `changes.gram`. Only a hint: screening then computes it in the same pass."""
     per_coordinate: Callable[[Tensor], Tensor] | None = None

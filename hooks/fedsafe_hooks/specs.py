@@ -16,8 +16,9 @@ it uses. Plugins run in the order of the config. A run goes like this:
     post_round                        always, also after a skip
 
 The hooks from `score_clients` to `post_aggregate` may raise `SkipRound`. Any other exception stops
-the run, under the plugin's name. No hook changes its inputs, except `memory`, which is the
-plugin's own and the only place for what it carries from round to round.
+the run under the plugin's name, unless one reply caused it: that reply is then rejected. In monitor
+mode, and from an observer, it is only logged. No hook changes its inputs, except `memory`, which
+is the plugin's own and the only place for what it carries from round to round.
 """
 
 # mypy: disable-error-code="empty-body"

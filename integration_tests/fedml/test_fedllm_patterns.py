@@ -3,7 +3,6 @@
 import pickle
 from types import SimpleNamespace
 
-import pytest
 import torch
 from fedml.core.distributed.communication.message import Message
 from fedml.cross_silo.client.fedml_client_slave_manager import ClientSlaveManager
@@ -12,8 +11,8 @@ from torch.testing import assert_close
 import fedsafe_fedml
 from fedml_tasks import Digits, Stale
 from fedsafe_fedml import wire
-from fedsafe_fedml.setups import check_setup
-from fedsafe_plugins import ConfigError, unpack_evidence
+from fedsafe_fedml.setups import setup_problems
+from fedsafe_plugins import unpack_evidence
 from fedsafe_plugins.storage.model_files import write_model
 
 
@@ -40,5 +39,6 @@ def test_a_silos_further_processes_need_guard_no_round():
 
 
 def test_its_default_backend_is_refused_by_name():
-    with pytest.raises(ConfigError, match=r"MQTT_S3 can't be guarded.*cross_silo with GRPC"):
-        check_setup(SimpleNamespace(training_type="cross_silo", backend="MQTT_S3"))
+    [problem] = setup_problems(SimpleNamespace(training_type="cross_silo", backend="MQTT_S3"))
+    assert "MQTT_S3 can't be guarded" in problem
+    assert "cross_silo with GRPC" in problem

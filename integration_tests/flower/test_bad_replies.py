@@ -61,7 +61,7 @@ class OwnRule(message_api.module.FedAvg):
         header((3, 4)) + bytes(47),
         header((3, 4)) + bytes(49),
         header((6,), "|O") + bytes(48),
-        header((3, 4), "<c8") + bytes(96),
+        header((3, 4), "<U2") + bytes(96),
         header((10**18, 10**18, 0)),
         b"\x93NUMPY\x02\x00\xff\xff\xff\xff",
     ],

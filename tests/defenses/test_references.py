@@ -53,6 +53,13 @@ def test_a_float64_model_is_judged_in_float64(name):
     assert_allclose(play(config, rows, dtype=torch.float64)[0], reference(rows), atol=tolerance)
 
 
+@pytest.fixture
+def huge_model(monkeypatch):
+    """Screening lets a change through if the model itself is about as long."""
+    monkeypatch.setattr("fedsafe_plugins.engine.screening.model_length", lambda layout: 1e18)
+
+
+@pytest.mark.usefixtures("huge_model")
 @pytest.mark.parametrize("length", [1e6, 9e17])
 @pytest.mark.parametrize("name", [name for name in REFERENCES if name != "dnc"])
 def test_a_huge_change_costs_the_others_no_precision(name, length):
@@ -64,6 +71,7 @@ def test_a_huge_change_costs_the_others_no_precision(name, length):
     assert_allclose(change, reference(rows), atol=2e-5)
 
 
+@pytest.mark.usefixtures("huge_model")
 def test_dnc_ranks_the_others_alike_however_huge_one_change_is():
     rows, scale = draw(12), np.ones((12, 1))
     scale[3] = 1e6

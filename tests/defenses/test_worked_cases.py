@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx  # noqa: PT013
 
-from fedsafe_plugins import ClientUpdate, ConfigError, FedSafeError, Guard, NoUpdate
+from fedsafe_plugins import ClientUpdate, ConfigError, Guard, NoUpdate
 from rule_rounds import draw, play, rule, step_up, weights
 from small_rounds import five, judge
 
@@ -68,12 +68,10 @@ def test_lost_replies_shrink_the_round_and_blame_nobody():
     replies = [NoUpdate("a", "lost", "timeout"), NoUpdate("b", "lost", "timeout"), *five()[2:]]
     assert judge("median", replies).state["w"].item() == 7
     guard = Guard.from_config("krum")
-    for _ in range(4):
+    for _ in range(6):
         outcome = judge(guard, replies)
-        assert outcome.skip_reason == "krum needs 5 usable replies, and has 3"
-        assert (outcome.state["w"].item(), outcome.flagged) == (0, [])
-    with pytest.raises(FedSafeError, match="too small"):
-        judge(guard, replies)
+        assert outcome.state["w"].item() == 4
+        assert not {"a", "b"} & {*outcome.flagged}
 
 
 def test_bulyan_reruns_krum_for_each_pick():

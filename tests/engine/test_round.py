@@ -50,9 +50,9 @@ def test_a_rule_that_cannot_weigh_leaves_flagged_clients_out():
     assert judge([Fixed(weights={"d": 0.4, "e": 0.4}), "median"], five()).state["w"].item() == 2
 
 
-def test_a_rule_left_with_too_few_survivors_skips():
+def test_a_rule_left_with_too_few_survivors_still_applies_the_round():
     outcome = judge([Fixed(weights=dict.fromkeys("cde", 0)), "median"], five())
-    assert "median needs 3" in outcome.skip_reason
+    assert outcome.state["w"].item() == 1.5
 
 
 def test_a_rule_can_add_verdicts():
@@ -171,7 +171,7 @@ def test_the_log_has_one_safe_line_and_one_record_a_round(tmp_path, caplog):
     guard = Guard.from_config(config)
     hostile = "x\n\x1b[2J"
     with caplog.at_level(logging.INFO, "fedsafe"):
-        guard.run_round(ZERO, [*five(31337), one_value(hostile, math.nan)])
+        guard.run_round(ZERO, [*five(313.37), one_value(hostile, math.nan)])
         guard.run_round(ZERO, [])
     assert [line.isprintable() for line in caplog.messages] == [True, True]
     assert "5 of 6 replies used; 1 flagged" in caplog.messages[0]
@@ -179,7 +179,7 @@ def test_the_log_has_one_safe_line_and_one_record_a_round(tmp_path, caplog):
     first, second = map(json.loads, text.splitlines())
     assert first["verdicts"][hostile]["flagged"]
     assert (second["round"], second["skipped"]) == (2, True)
-    assert "31337" not in json.dumps(first["verdicts"])
+    assert "313" not in json.dumps(first["verdicts"])
     with pytest.raises(ConfigError, match="another run's log"):
         judge(config, five())
     assert (tmp_path / "run" / "rounds.jsonl").read_text() == text

@@ -23,7 +23,7 @@ BAD_REPLIES = {
     "extra key": (with_state({"w": ONE, "x": ONE}), "unexpected ['x']"),
     "shape": (with_state({"w": torch.ones(2)}), "(2,), not (1,)"),
     "integers": (with_state({"w": ONE.long()}), "torch.int64"),
-    "complex": (with_state({"w": ONE.cfloat()}), "dense and real"),
+    "complex": (with_state({"w": ONE.cfloat()}), "complex64"),
     "sparse": (with_state({"w": ONE.to_sparse()}), "dense and real"),
     "meta": (with_state({"w": ONE.to("meta")}), "dense and real"),
     "text": (with_state({"w": "1"}), "dense and real"),
@@ -101,10 +101,9 @@ def test_lost_replies_blame_nobody():
     replies = [NoUpdate(id_, "lost", "timed out") for id_ in "ab"] + five()[2:]
     assert judge("median", replies).state["w"].item() == 7
     outcome = judge([{"name": "krum", "malicious": 1}], replies)
-    assert outcome.skipped
-    assert "needs 5" in outcome.skip_reason
+    assert not outcome.skipped
     assert set(outcome.verdicts) == set("abcde")
-    assert not outcome.flagged
+    assert not {"a", "b"} & {*outcome.flagged}
 
 
 def test_a_monitored_run_goes_on_once_the_toolkit_has_taken_in_a_nan():

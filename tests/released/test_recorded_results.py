@@ -13,6 +13,9 @@ from released import FOLDER, written_by_release
 
 RECORDED = FOLDER / "0.1.0/recorded/results.json"
 
+# Bulyan skipped this round, in which one of its seven clients is rejected. It is now applied.
+CHANGED_IN_ROUND = {"bulyan": 4}
+
 
 def play(name, folder):
     case = CASES[name]
@@ -41,5 +44,11 @@ def released(tmp_path_factory):
 
 @pytest.mark.parametrize("name", json.loads(RECORDED.read_text()) if RECORDED.exists() else CASES)
 def test_a_case_gives_the_released_result(name, released, tmp_path):
-    for part, got in play(name, tmp_path).items():
-        assert got == pytest.approx(released[name][part], abs=2e-5)
+    got, expected = play(name, tmp_path), released[name]
+    if first := CHANGED_IN_ROUND.get(name):
+        got, expected = (
+            {"verdicts": {k: x for k, x in each["verdicts"].items() if int(k.split()[0]) < first}}
+            for each in (got, expected)
+        )
+    for part in got:
+        assert got[part] == pytest.approx(expected[part], abs=2e-5)

@@ -18,7 +18,10 @@ from fedsafe_plugins import (
     Config,
     ConfigError,
     FedSafeError,
+    guard_table,
+    parse_text,
     run_config_leaks,
+    setting_name,
 )
 from fedsafe_plugins.doctor.stub_imports import read_guard
 
@@ -47,20 +50,36 @@ def plan(app: App, given: str | None) -> list[Edit]:
     elif not in_code or in_code[0] is not None:
         # The app's own config may be for another machine. Its faults are for the doctor to tell.
         with suppress(FedSafeError):
-            source = app.locate(in_code[0]) if in_code else app.local_source()
+            source = app.locate(in_code[0]) if in_code else _table(app, None) or app.local_source()
             config = read_guard(source, app.folder).config
     with app.bundle() as bundle:
         leaks = bundle_leaks(bundle, config)
         private = list(filter(None, leaks.values()))
-        value = _config_value(app, given, config, private, bundle)
+        value = _table(app, given) or _config_value(app, given, config, private, bundle)
     # A new config takes the place of the run config's table, and so of its secrets.
     replaced = [] if value is None else list(run_config_leaks(app.run_config))
+    leaks |= dict.fromkeys(kept := list(run_config_leaks({CONFIG_KEY: value})))
+    replaced = [leak for leak in replaced if leak not in kept]
     if lasting := [leak for leak, file in leaks.items() if not file and leak not in replaced]:
         raise ConfigError("\n".join(lasting))
     # In this order, so that a failure in between never leaves a run that gives secrets away.
     edits = [_ignore(app.folder / ".gitignore", _patterns(app, config, private))]
     edits += [] if in_code else [_wrap(app, value)]
     return [edit for edit in edits if edit.new != edit.old]
+
+
+def _table(app: App, given: str | None) -> dict[str, Any] | None:
+    """Settings that are written out, with their paths made absolute. None if nothing changes."""
+    inline = given is not None and given.lstrip().startswith("{")
+    table = parse_text(given) if given and inline else {} if given else guard_table(app.run_config)
+    absolute = {
+        key: str((Path.cwd() if inline else app.folder) / Path(str(x)).expanduser())
+        for key, x in table.items()
+        if setting_name(key) in ("output_dir", "start_from")
+    }
+    if any(isinstance(x, list | type(None)) for x in table.values()):
+        raise ConfigError("Flower's run config holds no lists. Put this config in a file.")
+    return table | absolute if inline or table | absolute != table else None
 
 
 def _config_value(
@@ -90,7 +109,7 @@ def _patterns(app: App, config: Config | None, private: list[str]) -> list[str]:
     patterns = [("**/" if name.endswith(".toml") else "/") + _escaped(name) for name in private]
     output = config and config.output_dir
     if output and output.resolve().is_relative_to(app.folder):
-        patterns.append(LOG_NAME)  # for the logs that runs have yet to write
+        patterns += [LOG_NAME, "rounds.*.jsonl"]  # for the logs that runs have yet to write
     return patterns
 
 
@@ -111,7 +130,7 @@ def _ignore(path: Path, patterns: Iterable[str]) -> Edit:
     return Edit(path, old, old + unended + "".join(line + end for line in missing))
 
 
-def _wrap(app: App, value: str | None) -> Edit:
+def _wrap(app: App, value: str | dict[str, Any] | None) -> Edit:
     path = app.folder / "pyproject.toml"
     old = _read(path)
     # tomlkit keeps the line endings that it finds, but ends new lines in LF.
@@ -128,7 +147,9 @@ def _wrap(app: App, value: str | None) -> Edit:
         for key in list(settings()["config"]):
             if key.partition(".")[0] == CONFIG_KEY and CONFIG_KEY not in app.run_config:
                 del settings()["config"][key]
-        settings()["config"][CONFIG_KEY] = value
+        if isinstance(value, dict):
+            (table := tomlkit.inline_table()).update(value)
+        settings()["config"][CONFIG_KEY] = table if isinstance(value, dict) else value
     if not app.wrapped:
         settings()["config"][APP_KEY] = app.components["serverapp"]
         settings()["components"]["serverapp"] = WRAPPER

@@ -40,7 +40,7 @@ class Auto(ReadsHead):
 
     @property
     def needs(self) -> Needs:
-        return Needs(first_pass=self._read_layers)
+        return Needs(limit=True, first_pass=self._read_layers)
 
     @hookimpl
     def start_run(self, round: Round, memory: Memory) -> None:

@@ -4,6 +4,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import Aggregate, Changes, Needs, Plugin, Score, hookimpl
+from fedsafe_plugins.defenses.common import tolerated_attackers
 from fedsafe_plugins.kernels import mean_around_median
 
 
@@ -24,12 +25,14 @@ class Bulyan(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clients=4 * (1 if self.malicious is None else self.malicious) + 3, gram=True)
+        return Needs(
+            clients=4 * (1 if self.malicious is None else self.malicious) + 3, fewest=3, gram=True
+        )
 
     @hookimpl
     def aggregate(self, changes: Changes) -> Aggregate:
         n = len(changes)
-        f = (n - 3) // 4 if self.malicious is None else self.malicious
+        f = tolerated_attackers(self.malicious, (n - 3) // 4)
         left_out = _never_picked(changes.squared_distances, f)
         picked = changes.select([i for i in range(n) if i not in left_out])
         refusal = Score(0, f"not among the {len(picked)} of {n} that Krum picked in turn")

@@ -30,12 +30,12 @@ class Flair(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clients=2 * (1 if self.malicious is None else self.malicious) + 1)
+        return Needs(clients=2 * (1 if self.malicious is None else self.malicious) + 1, fewest=3)
 
     @hookimpl
     def aggregate(self, changes: Changes, memory: Memory) -> Aggregate:
         n = len(changes)
-        c = max(1, n // 5) if self.malicious is None else self.malicious
+        c = max(1, n // 5) if self.malicious is None else min(self.malicious, (n - 1) // 2)
         signs = recall(memory.run.get("signs"), changes.layout)
         flips = changes.total(lambda columns, block: flipped_squares(block, signs[columns]))
         for past in memory.clients.values():

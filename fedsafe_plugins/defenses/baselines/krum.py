@@ -4,7 +4,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import Changes, Needs, Plugin, Scores, hookimpl
-from fedsafe_plugins.defenses.common import keep_lowest
+from fedsafe_plugins.defenses.common import keep_lowest, tolerated_attackers
 
 
 def krum_scores(squared_distances: Tensor, neighbours: int) -> Tensor:
@@ -28,12 +28,14 @@ class Krum(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clients=2 * (1 if self.malicious is None else self.malicious) + 3, gram=True)
+        return Needs(
+            clients=2 * (1 if self.malicious is None else self.malicious) + 3, fewest=3, gram=True
+        )
 
     @hookimpl
     def score_clients(self, changes: Changes) -> Scores:
         n = len(changes)
-        f = (n - 3) // 2 if self.malicious is None else self.malicious
+        f = tolerated_attackers(self.malicious, (n - 3) // 2)
         scores = krum_scores(changes.squared_distances, n - f - 2)
         return keep_lowest(changes.ids, scores, self._kept(n, f), "closeness")
 

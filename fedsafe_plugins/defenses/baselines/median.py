@@ -16,7 +16,7 @@ class Median(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clients=3, per_coordinate=median)
+        return Needs(clients=3, fewest=1, per_coordinate=median)
 
     @hookimpl
     def aggregate(self, changes: Changes) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from pydantic import Field
 
 from fedsafe_hooks import Changes, Needs, Plugin, hookimpl
+from fedsafe_plugins.defenses.common import tolerated_attackers
 
 
 class NearestNeighbourMixing(Plugin):
@@ -22,12 +23,14 @@ class NearestNeighbourMixing(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clients=2 * (1 if self.malicious is None else self.malicious) + 1, gram=True)
+        return Needs(
+            clients=2 * (1 if self.malicious is None else self.malicious) + 1, fewest=1, gram=True
+        )
 
     @hookimpl
     def pre_aggregate(self, changes: Changes) -> Changes:
         n = len(changes)
-        f = (n - 1) // 2 if self.malicious is None else self.malicious
+        f = tolerated_attackers(self.malicious, (n - 1) // 2)
         nearest = changes.squared_distances.argsort(dim=1, stable=True)[:, : n - f]
         matrix = torch.zeros(n, n, dtype=torch.float64).scatter_(1, nearest, 1 / (n - f))
         return changes.mixed(matrix)

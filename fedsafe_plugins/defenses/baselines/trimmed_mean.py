@@ -21,7 +21,7 @@ class TrimmedMean(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clients=3, per_coordinate=self._trimmed_mean)
+        return Needs(clients=3, fewest=1, per_coordinate=self._trimmed_mean)
 
     @hookimpl
     def aggregate(self, changes: Changes) -> Tensor:

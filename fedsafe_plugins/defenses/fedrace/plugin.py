@@ -57,7 +57,7 @@ class FedRace(ReadsHead):
     @property
     def needs(self) -> Needs:
         if self.rule == "hardened":
-            return Needs(first_pass=self._read_layers)
+            return Needs(limit=True, first_pass=self._read_layers)
         return Needs(clients=3, evidence=(REPRESENTATIONS,), equal_counts=True)
 
     @hookimpl

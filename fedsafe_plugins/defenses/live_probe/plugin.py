@@ -77,7 +77,7 @@ class LiveProbe(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(server_model=self.model is None)
+        return Needs(server_model=self.model is None, limit=True)
 
     @hookimpl
     def start_run(self, round: Round, host: Host, memory: Memory) -> None:

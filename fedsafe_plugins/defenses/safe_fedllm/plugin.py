@@ -85,7 +85,9 @@ class SafeFedLLM(Plugin):
 
     @property
     def needs(self) -> Needs:
-        return Needs(evidence=(STEPS,) if self.rule == "paper" and self.level != "client" else ())
+        if self.rule == "hardened":
+            return Needs(limit=True)
+        return Needs(evidence=() if self.level == "client" else (STEPS,), decides_skip=True)
 
     @hookimpl
     def initial_state(self, global_state: State) -> State | None:
