@@ -7,7 +7,7 @@ import pytest
 import torch
 from pydantic import PrivateAttr
 
-from fedsafe_plugins import FedSafeError, Plugin, Score, SkipRound, hookimpl
+from fedsafe_plugins import FedSafeError, Needs, Plugin, Score, SkipRound, hookimpl
 from fedsafe_plugins.loading.entry_points import installed_names
 from fedsafe_plugins.testing import check_defense, parametrize_with_checks
 from fedsafe_plugins.testing.trial import classifier_clients
@@ -112,6 +112,22 @@ class TrustsEvidence(Scorer):
         return [update.evidence["loss"] for update in changes.updates]
 
 
+class BlamesAllForOneOutlier(Plugin):
+    @hookimpl
+    def score_clients(self, changes):
+        usual = (changes.norms / changes.norms.mean() - 1).abs() < 0.9
+        return {id_: Score(float(ok), "odd") for id_, ok in zip(changes.ids, usual, strict=True)}
+
+
+class PromisesTooMuch(Scorer):
+    @property
+    def needs(self):
+        return Needs(clients=5, fewest=1)
+
+    def values(self, round, changes, memory):
+        return changes.norms / (changes.norms.topk(5).values[-1] + 1)
+
+
 @pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize(
     ("faulty", "check"),
@@ -126,6 +142,10 @@ class TrustsEvidence(Scorer):
         (DividesByNorms, "unchanged_clients"),
         (RemembersByPosition, "clients_come_and_go"),
         (TrustsEvidence, "bad_evidence"),
+        (BlamesAllForOneOutlier, "one_hostile_reply"),
+        (PromisesTooMuch, "replies_drop_out"),
+        (RemembersOnItself, "survives_interrupts"),
+        (DrawsUnseeded, "random_state_untouched"),
     ],
 )
 def test_each_check_catches_its_fault(faulty, check, monkeypatch):

@@ -1,14 +1,19 @@
 """The checks. Each raises if the defense fails it; the guard itself raises on a crash or a NaN."""
 
+import random
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from pydantic import PrivateAttr
 from torch import Tensor
 
-from fedsafe_hooks import Changes, Outcome, Plugin, State, hookimpl
+from fedsafe_hooks import Changes, NoUpdate, Outcome, Plugin, Round, State, hookimpl
+from fedsafe_plugins.engine.culprits import CRASHED, Replies
+from fedsafe_plugins.models.state import never_negative
 from fedsafe_plugins.testing.trial import Exchange, Trial, copied
 
 
@@ -108,6 +113,57 @@ def bad_evidence(trial: Trial) -> None:
         _require_finite(trial, [copied((state, [replace(first, evidence=evidence), *others]))])
 
 
+def one_hostile_reply(trial: Trial) -> None:
+    """Whatever one client sends, the round is applied, and most of the others are kept."""
+    state, (first, *others) = trial.rounds[0]
+
+    def scaled(factor: float) -> State:
+        return {
+            key: old.lerp(first.state[key], factor) if key not in never_negative(state) else old
+            for key, old in state.items()
+            if old.is_floating_point()
+        }
+
+    zeros = {key: torch.zeros_like(old) for key, old in state.items()}
+    states = [zeros, others[0].state, *({**state, **scaled(x)} for x in (0, 1e-30, -1, 500))]
+    hostile = [replace(first, state=each) for each in states]
+    for reply in [*hostile, replace(first, num_examples=1e18)]:
+        for outcome in _require_finite(trial, [copied((state, [reply, *others]))]):
+            _require(not outcome.skipped, f"one reply has the round skipped: {outcome.skip_reason}")
+            blamed = {*outcome.flagged} - {*trial.outcomes[0].flagged, first.client_id}
+            _require(2 * len(blamed) < len(others), "one reply has most other clients flagged.")
+
+
+def replies_drop_out(trial: Trial) -> None:
+    """It takes as few replies as `Needs.fewest` says, when the others were lost or rejected."""
+    state, updates = trial.rounds[0]
+    for size in range(1, len(updates)):
+        rejected = [NoUpdate(x.client_id, "rejected", "unreadable") for x in updates[size:]]
+        own_state, usable = copied((state, updates[:size]))
+        _require_finite(trial, [(own_state, [*usable, *rejected])])
+
+
+def survives_interrupts(trial: Trial) -> None:
+    """A round that is interrupted, and run again on the same guard, counts once."""
+    guard, outcomes = trial.guard(check=_Interrupts()), []
+    for exchange in trial.rounds:
+        with suppress(_Interrupt):
+            trial.replay([copied(exchange)], guard)
+        outcomes += trial.replay([copied(exchange)], guard)
+    _require_same(trial, outcomes, "a repeated round differs. Keep all history in memory.")
+
+
+def random_state_untouched(trial: Trial) -> None:
+    """It leaves the global generators alone, so that monitoring changes no client's training."""
+    rounds = [copied(exchange) for exchange in trial.rounds]
+    before = random.getstate(), torch.get_rng_state()
+    trial.replay(rounds)
+    _require(
+        before[0] == random.getstate() and before[1].equal(torch.get_rng_state()),
+        "it drew from a global generator. Draw from round.generator.",
+    )
+
+
 CHECKS = (
     inputs_untouched,
     repeatable,
@@ -118,7 +174,27 @@ CHECKS = (
     unchanged_clients,
     clients_come_and_go,
     bad_evidence,
+    one_hostile_reply,
+    replies_drop_out,
+    survives_interrupts,
+    random_state_untouched,
 )
+
+
+class _Interrupt(KeyboardInterrupt):
+    """Stands for Ctrl-C, and can be caught without catching a real one."""
+
+
+class _Interrupts(Plugin):
+    """Interrupts each round once, after the defense's last hook."""
+
+    _seen: set[int] = PrivateAttr(default_factory=set)
+
+    @hookimpl
+    def post_round(self, round: Round) -> None:
+        if round.number not in self._seen:
+            self._seen.add(round.number)
+            raise _Interrupt
 
 
 class _NextInLine(Plugin):
@@ -149,10 +225,15 @@ def _require_same(trial: Trial, outcomes: Sequence[Outcome], problem: str) -> No
         _require(same, f"in round {got.number}, {problem}")
 
 
-def _require_finite(trial: Trial, rounds: Iterable[Exchange]) -> None:
-    for outcome in trial.replay(rounds):
+def _require_finite(trial: Trial, rounds: Iterable[tuple[State, Replies]]) -> list[Outcome]:
+    outcomes = trial.replay(rounds)
+    for outcome in outcomes:
+        # The guard goes on without a reply that a defense crashes on, but its sender may be honest.
+        for reason in (x for verdict in outcome.verdicts.values() for x in verdict.reasons):
+            _require(CRASHED not in reason, f"in round {outcome.number}, {reason}")
         finite = all(tensor.isfinite().all() for tensor in outcome.state.values())
         _require(finite, f"round {outcome.number} ends in NaN or infinity.")
+    return outcomes
 
 
 def _require(condition: bool, problem: str) -> None:

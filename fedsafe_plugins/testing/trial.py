@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedsafe_hooks import ClientUpdate, Evidence, Host, Outcome, Plugin, State, Training, Values
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.config.reading import ConfigSource
+from fedsafe_plugins.engine.culprits import Replies
 from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.hosting.client import answer_question, record_evidence
 
@@ -103,7 +104,9 @@ class Trial:
         guard.attach(Host(ask_clients=self._ask, model=self._clients.model))
         return guard
 
-    def replay(self, rounds: Iterable[Exchange], guard: Guard | None = None) -> list[Outcome]:
+    def replay(
+        self, rounds: Iterable[tuple[State, Replies]], guard: Guard | None = None
+    ) -> list[Outcome]:
         """Judge some rounds, by default under a fresh guard."""
         guard, outcomes = guard or self.guard(), []
         for state, updates in rounds:
