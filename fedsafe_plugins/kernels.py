@@ -15,11 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsafe_hooks._blocks import even_step, inner_products, squared_norms
+from fedsafe_hooks._blocks import even_step, float64_device, inner_products, squared_norms
 from fedsafe_hooks._cores import on_one_core
 
 __all__ = [
     "flipped_squares",
+    "float64_device",
     "inner_products",
     "mean_around_median",
     "median",

@@ -3,6 +3,7 @@
 import math
 import platform
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -24,9 +25,6 @@ LARGE_TENSOR = 1 << 12
 # From this many clients on, a Gram matrix takes longer than moving its block to other cores.
 THREADED_GRAM_ROWS = 48
 GRAM_TILE_ROWS = 64
-
-# torch multiplies through MKL, which is half as fast as oneDNN on AMD's processors.
-_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
 class _Segment(NamedTuple):
@@ -88,14 +86,20 @@ def gram_matrix(layout: Layout, rows: Rows) -> Tensor:
     n, in_wide_tensors = len(rows), sum(size for size in layout.sizes if size >= THREADED_COLUMNS)
     # Threads that share a wide row each read their own part, so that nothing moves between them.
     threaded = n >= THREADED_GRAM_ROWS or 2 * in_wide_tensors > layout.size
-    gram = torch.zeros(n, n, dtype=torch.float64, device=layout.device)
+    device = float64_device(layout.device)
+    gram = torch.zeros(n, n, dtype=torch.float64, device=device)
     for _, block in read_blocks(layout, rows, threaded):
         with on_one_core(block, unless=threaded):
             for i in range(0, n, GRAM_TILE_ROWS):
                 tile = slice(i, i + GRAM_TILE_ROWS)
-                gram[i:, tile] += inner_products(block[i:], block[tile], like=block)
-    index = torch.arange(n, device=layout.device)
+                gram[i:, tile] += inner_products(block[i:], block[tile], like=block).to(device)
+    index = torch.arange(n, device=device)
     return gram.where(index[:, None] >= index, gram.T).cpu()
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to add up a device's results in float64, which Apple's GPUs don't have."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def inner_products(left: Tensor, right: Tensor, like: Tensor | None = None) -> Tensor:
@@ -103,8 +107,8 @@ def inner_products(left: Tensor, right: Tensor, like: Tensor | None = None) -> T
     like = left if like is None else like
     # oneDNN compiles a kernel for each shape, which a small block doesn't repay.
     large = len(like) > 8 and like.numel() > 1 << 14
-    if _ONEDNN and large and left.is_cpu and left.dtype is torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    if large and left.is_cpu and left.dtype is torch.float32 and _onednn_works():
+        return _onednn_products(left, right)
     return left @ right.T
 
 
@@ -117,6 +121,23 @@ def squared_norms(block: Tensor, centre: Tensor | None = None) -> Tensor:
 def even_step(size: int, limit: int) -> int:
     """The width that cuts `size` columns into the fewest even parts, each on a cache line."""
     return min(limit, 64 * math.ceil(size / math.ceil(size / limit) / 64))
+
+
+def _onednn_products(left: Tensor, right: Tensor) -> Tensor:
+    # torch multiplies through MKL, which is half as fast as oneDNN on AMD's processors.
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+
+@cache
+def _onednn_works() -> bool:
+    """The operator is private, so any release of torch may drop it or change what it does."""
+    if platform.machine() not in ("x86_64", "AMD64"):
+        return False
+    rows = torch.arange(-6, 6, dtype=torch.float32, device="cpu").view(3, 4)
+    try:
+        return torch.equal(_onednn_products(rows, rows[1:]), rows @ rows[1:].T)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def _block_width(layout: Layout, n: int, threaded: bool) -> int:

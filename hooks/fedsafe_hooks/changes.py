@@ -10,7 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fedsafe_hooks._blocks import gram_matrix, mean_change, read_blocks, squared_norms
+from fedsafe_hooks._blocks import (
+    float64_device,
+    gram_matrix,
+    mean_change,
+    read_blocks,
+    squared_norms,
+)
 from fedsafe_hooks._cores import on_one_core
 from fedsafe_hooks.layout import Layout
 from fedsafe_hooks.replies import ClientUpdate
@@ -107,7 +113,7 @@ class Changes:
             return rule(block)
 
         self._precomputed[rule] = self.per_coordinate(noting_squares)
-        self.norms = torch.stack(squares).double().sum(dim=0).sqrt().cpu()
+        self.norms = torch.stack(squares).cpu().double().sum(dim=0).sqrt()
 
     def once(self, read: Callable[[Changes], T]) -> T:
         """`read(self)`, computed at most once for this view."""
@@ -117,7 +123,8 @@ class Changes:
 
     def total(self, term: Callable[[slice, Tensor], Tensor]) -> Tensor:
         """The sum of `term(columns, block)` over all blocks, in float64 on the CPU."""
-        terms = (term(columns, block) for columns, block in self.blocks())
+        device = float64_device(self.layout.device)
+        terms = (term(columns, block).to(device) for columns, block in self.blocks())
         total = next(terms).double()
         for value in terms:
             total += value
@@ -125,7 +132,7 @@ class Changes:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """[size]: the sum of `weights[i]` x change i. Shared, so don't change it in place."""
-        weights = weights.to("cpu", torch.float64, copy=True)
+        weights = weights.cpu().to(torch.float64, copy=True)
         if self._last_sum is None or not torch.equal(self._last_sum[0], weights):
             used = weights.nonzero().flatten().tolist() or [0]
             self._last_sum = weights, self.select(used)._sum(weights[used])
@@ -158,7 +165,7 @@ class Changes:
             raise ValueError(
                 f"{len(self)} changes are scaled or mixed by finite factors, one a row"
             )
-        return _Mixed(self, matrix.to("cpu", torch.float64), self.updates)
+        return _Mixed(self, matrix.cpu().double(), self.updates)
 
     def _sum(self, weights: Tensor) -> Tensor:
         total = float(weights.sum())
@@ -201,7 +208,7 @@ class _Mixed(Changes):
         return self._source.weighted_sum(self._matrix[index])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return self._source.weighted_sum(weights.to(self._matrix) @ self._matrix)
+        return self._source.weighted_sum(weights.cpu().double() @ self._matrix)
 
     def select(self, indices: Sequence[int]) -> Changes:
         return _Mixed(self._source, self._matrix[list(indices)], [self.updates[i] for i in indices])

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsafe_hooks import _blocks
 from fedsafe_plugins import Changes, Layout
 from small_rounds import dense_changes, random_round
 
@@ -47,3 +50,21 @@ def test_distances_do_not_cancel_under_a_large_model():
     dense = dense_changes(global_state, updates)
     distance = Changes(Layout(global_state), updates).squared_distances[0, 1].item()
     assert distance == pytest.approx((dense[0] - dense[1]).square().sum().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "operators",
+    [
+        {},
+        {"_linear_pointwise": lambda left, right: left @ right.T},
+        {"_linear_pointwise": lambda left, right, *_: (left @ right.T).relu()},
+    ],
+    ids=["dropped", "other arguments", "other results"],
+)
+def test_the_gram_matrix_does_not_depend_on_torchs_private_operator(operators, monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**operators))
+    monkeypatch.setattr(_blocks, "_onednn_works", _blocks._onednn_works.__wrapped__)
+    global_state, updates = random_round(12, [(4000,)])
+    dense = dense_changes(global_state, updates)
+    gram = Changes(Layout(global_state), updates).gram
+    torch.testing.assert_close(gram, dense @ dense.T, rtol=1e-4, atol=1e-3)

@@ -40,7 +40,7 @@ def features(matrices: Sequence[Tensor], width: int = MAX_FEATURES) -> Tensor:
 
 def unit(rows: Tensor) -> Tensor:
     """Appendix A: each row over its length, in float64 so that no scale overflows. 0 stays 0."""
-    rows = rows.to("cpu", torch.float64)
+    rows = rows.cpu().double()
     for order in (torch.inf, 2):
         rows = (rows / torch.linalg.vector_norm(rows, order, -1, keepdim=True)).nan_to_num_(0)
     return rows
