@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fedsafe_hooks.replies import State
 
-_SLICE = 1 << 17
+_CPU_SLICE = 1 << 17
+# Kernel launches cost more than cache misses on an accelerator.
+_DEVICE_SLICE = 1 << 25
 
 
 class Layout:
@@ -83,10 +85,11 @@ class Layout:
 def _add(change: Tensor, old: Tensor) -> Tensor:
     if change.dtype is old.dtype and change.device == old.device:
         return change + old
-    if old.numel() <= _SLICE:
+    step = _CPU_SLICE if old.is_cpu else _DEVICE_SLICE
+    if old.numel() <= step:
         return (change.to(old.device) + old).to(old.dtype)
     # In slices, or a large 16-bit tensor would be held twice more in 32 bits.
     new = old.new_empty(old.shape)
-    for out, *parts in zip(*(x.ravel().split(_SLICE) for x in (new, change, old)), strict=True):
+    for out, *parts in zip(*(x.ravel().split(step) for x in (new, change, old)), strict=True):
         out.copy_(_add(*parts))
     return new
