@@ -27,7 +27,7 @@ def measure(
     device = next(model.parameters()).device
     with torch.no_grad(), borrowed(model):
         samples = list(_first_of_each_class(labelled(batches, device), per_class))
-        losses = torch.stack([_summed_losses(model, state, samples) for state in states]).cpu()
+        losses = torch.stack([_summed_losses(model, state, samples) for state in states])
     labels = torch.cat([labels for _, labels in samples])
     counts = labels.bincount(minlength=losses.shape[1]).cpu()
     return {GAINS: (losses[0] - losses[1:]) / counts.clamp(min=1), COUNTS: counts}
@@ -53,7 +53,7 @@ def _read(answer: Evidence, candidates: int) -> Tensor | None:
     """One validator's gains, with NaN for the classes that it lacks. None if malformed."""
     if GAINS not in answer or COUNTS not in answer:
         return None
-    gains, held = answer[GAINS].double().cpu(), answer[COUNTS].double().cpu() > 0
+    gains, held = answer[GAINS].cpu().double(), answer[COUNTS].cpu().double() > 0
     if held.dim() != 1 or gains.shape != (candidates, len(held)) or not held.any():
         return None
     return gains.clamp(-MAX_LOSS, MAX_LOSS).where(held, torch.nan)
@@ -91,7 +91,8 @@ def _summed_losses(
             logits = nn.functional.pad(logits, (1, 0))
         losses = nn.functional.cross_entropy(logits.float(), labels, reduction="none")
         losses = losses.nan_to_num(MAX_LOSS).clamp(max=MAX_LOSS)
-        sums.append(labels.bincount(losses, minlength=logits.shape[1]))
+        # On the CPU, as a weighted count is not deterministic on CUDA.
+        sums.append(labels.cpu().bincount(losses.cpu(), minlength=logits.shape[1]))
     return torch.stack(sums).sum(dim=0)
 
 
