@@ -112,7 +112,7 @@ class LiveProbe(Plugin):
         for index, client in enumerate(changes.ids):
             readings = [
                 _read(
-                    views[factor].row(index).float().cpu()[memory.run["columns"][factor]],
+                    views[factor].row(index)[memory.run["columns"][factor]].float().cpu(),
                     direction,
                     memory.clients[client].setdefault(factor, {}),
                 )
@@ -182,8 +182,7 @@ class LiveProbe(Plugin):
             self._model, state, examples, lora_alpha=self.lora_alpha, batch_size=self.batch_size
         ):
             for factor in keys:
-                flat = torch.cat([batch[key].flatten(1).cpu() for key in keys[factor]], dim=1)
-                rows[factor].append(flat[:, columns[factor]])
+                rows[factor].append(_pick([batch[key] for key in keys[factor]], columns[factor]))
         gradients = {factor: torch.cat(rows[factor]) for factor in keys}
         if not gradients["B"].sum().isfinite():
             raise ConfigError("The model's gradients overflow. Set dtype to bfloat16 or float32.")
@@ -229,6 +228,11 @@ def _factor_keys(state: State) -> dict[str, list[str]]:
 
 def _size(state: State, keys: list[str]) -> float:
     return sum(float(state[key].detach().float().square().sum()) for key in keys) ** 0.5
+
+
+def _pick(gradients: list[Tensor], columns: Tensor) -> Tensor:
+    """Some columns of the gradients laid end to end. Only those are copied to the host."""
+    return torch.cat([gradient.flatten(1) for gradient in gradients], dim=1)[:, columns].cpu()
 
 
 def _draw_columns(size: int, chance: random.Random) -> Tensor:
