@@ -53,6 +53,23 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
         load_model(tmp_path)
 
 
+@pytest.mark.parametrize(("dtype", "compute"), [("auto", "bfloat16"), ("float16", "float16")])
+def test_4bit_is_what_openfedllms_clients_load(dtype, compute, tiny_model, monkeypatch):
+    import transformers
+
+    plain, asked = load_model(tiny_model).network, {}
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM,
+        "from_pretrained",
+        lambda name, **options: asked.update(options) or plain,
+    )
+    load_model(tiny_model, quantize="4bit", dtype=dtype)
+    config = transformers.BitsAndBytesConfig.from_dict(asked["quantization_config"])
+    assert config.quantization_method() == "nf4"
+    assert config.bnb_4bit_use_double_quant
+    assert config.bnb_4bit_compute_dtype is getattr(torch, compute)
+
+
 def test_local_training_learns_repeats_and_reports_each_step(tiny_model, unwanted):
     randomness = torch.get_rng_state()
     model = add_lora(load_model(tiny_model), peft.LoraConfig(), seed=1)

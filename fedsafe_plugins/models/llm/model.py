@@ -88,7 +88,8 @@ def load_model(
 
     `tokenizer` is a name, a folder or an object, and by default the model's own. `device`
     defaults to a GPU if there is one, `dtype` to the checkpoint's. `quantize` is `4bit` or
-    `8bit`, through bitsandbytes. A model that is loaded here is frozen and in evaluation mode.
+    `8bit`, through bitsandbytes; `4bit` is NF4, and computes in bfloat16 unless `dtype` is set.
+    A model that is loaded here is frozen and in evaluation mode.
     """
     try:
         import transformers
@@ -98,14 +99,23 @@ def load_model(
     if not isinstance(model, torch.nn.Module):
         options: dict[str, Any] = {}
         if quantize:
-            options["quantization_config"] = {
-                "quant_method": "bitsandbytes",
-                f"load_in_{quantize}": True,
-            }
+            options["quantization_config"] = _quantization(quantize, dtype)
         model = load_network(transformers.AutoModelForCausalLM, model, device, dtype, **options)
     if not callable(tokenizer):
         tokenizer = from_pretrained(transformers.AutoTokenizer, tokenizer or model.name_or_path)
     return LanguageModel(model, tokenizer, resolve_template(template, tokenizer), max_length)
+
+
+def _quantization(quantize: str, dtype: str) -> dict[str, Any]:
+    config = {"quant_method": "bitsandbytes", f"load_in_{quantize}": True}
+    if quantize == "4bit":
+        # As OpenFedLLM's clients load it. The default, FP4, would round to other weights.
+        config |= {
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": True,
+            "bnb_4bit_compute_dtype": "bfloat16" if dtype == "auto" else dtype,
+        }
+    return config
 
 
 def load_network(kind: Any, name: Any, device: str | None, dtype: str, **options: Any) -> Any:
