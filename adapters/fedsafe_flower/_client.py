@@ -90,8 +90,10 @@ def answer(
 ) -> Message:
     """Answer a defense's question. Return this from a function under `@app.query("fedsafe")`."""
     with _as_received(model, msg):
+        asked = msg.content.array_records.get(QUESTION)
+        question = unpack(asked[QUESTION].data) if asked else {}
         evidence = answer_question(
-            _read(msg, QUESTION), Training(model, batches), despite_local_dp=despite_local_dp
+            question, Training(model, batches), despite_local_dp=despite_local_dp
         )
     reply = Message(RecordDict(), reply_to=msg)
     return attach_evidence(reply, evidence, despite_local_dp=despite_local_dp)
@@ -108,7 +110,8 @@ def _read(msg: Message | Mapping[str, Any], key: str) -> dict[str, Any]:
 
 @contextmanager
 def _as_received(model: torch.nn.Module, msg: Message) -> Iterator[None]:
-    received = next(map(state_of, msg.content.array_records.values()), {})
+    states = (state_of(x) for name, x in msg.content.array_records.items() if name != QUESTION)
+    received = next(states, {})
     with ExitStack() as stack:
         try:
             stack.enter_context(holding(model, received))

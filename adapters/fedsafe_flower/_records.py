@@ -19,6 +19,12 @@ def state_of(record: ArrayRecord) -> dict[str, Any]:
     return read_arrays({key: array.data for key, array in record.items()}, record)
 
 
+def question_record(question: Values) -> ArrayRecord:
+    """Flower cuts only arrays into chunks, and a SuperLink's database takes no object over 1 GB."""
+    data = pack(question)
+    return ArrayRecord({QUESTION: Array("uint8", (len(data),), "fedsafe.packed", data)})
+
+
 def record_of(state: State) -> ArrayRecord:
     """Undo `state_of`."""
     return ArrayRecord(

@@ -26,7 +26,6 @@ from fedsafe_plugins import (
     State,
     Survivors,
     Values,
-    pack,
 )
 
 OUTERMOST = (
@@ -201,8 +200,8 @@ class GuardedStrategy(Strategy):
             # A question may hold whole models, and is often the same for everybody.
             same = tuple(map(id, question.values()))
             if same not in contents:
-                config = ConfigRecord({records.QUESTION: pack(question)})
-                contents[same] = RecordDict({"arrays": model, "config": config})
+                asked = records.question_record(question)
+                contents[same] = RecordDict({"arrays": model, records.QUESTION: asked})
             messages.append(Message(contents[same], int(id_), "query.fedsafe"))
         replies = list(self._grid.send_and_receive(messages, timeout=self._timeout))
         answers = {

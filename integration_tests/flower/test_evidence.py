@@ -162,6 +162,12 @@ def test_clients_answer_a_second_exchange():
     assert not watch.outcomes[0].skipped
 
 
+def test_a_question_travels_as_an_array_because_flower_chunks_only_those():
+    content = run("flshield", client_app()).sent[-1].content
+    assert not content.config_records
+    assert list(content.array_records) == ["arrays", "fedsafe.question"]
+
+
 def test_clients_that_never_answer_are_told_how():
     with pytest.raises(ConfigError, match=r'No query function.*@app.query\("fedsafe"\)'):
         run("flshield", client_app(answers=False))
