@@ -31,15 +31,6 @@ from stand_in_device import DeviceError, stand_in
 
 ROUNDS = 3
 PROBE_EXAMPLES = 24
-# Source files that still break a rule, each with a defense that shows it. The other tests excuse
-# them, so that one fault in the engine doesn't hide every defense's.
-KNOWN_FAULTS = {
-    "defenses/auto/measurements/classes.py": "auto",
-    "defenses/baselines/dnc.py": "dnc",
-    "engine/averaging.py": "screening",
-    "engine/screening.py": "screening",
-    "models/classifier/deviance.py": "fedrace-paper",
-}
 NAMES = ["screening", "fedrace-paper", *installed_names()]
 GPUS = ["cuda"] if torch.cuda.is_available() else []
 
@@ -67,11 +58,11 @@ def clean_training(state):
 
 
 @contextmanager
-def using(kind, excused=KNOWN_FAULTS):
+def using(kind):
     if kind == "cuda":
         yield torch.device("cuda", 0)
     else:
-        with stand_in(float64=kind == "stand-in", excused=excused) as accelerator:
+        with stand_in(float64=kind == "stand-in") as accelerator:
             yield accelerator.device
 
 
@@ -147,11 +138,11 @@ def on_the_cpu(name, dtype):
     return play(name, torch.device("cpu"), dtype, resumed=False)
 
 
-def assert_same_as_on_the_cpu(name, kind, dtype, excused=KNOWN_FAULTS):
+def assert_same_as_on_the_cpu(name, kind, dtype):
     expected = on_the_cpu(name, dtype)
     assert not all(outcome.skip_reason for outcome in expected)
     tolerance = max(1e-4, 4 * torch.finfo(dtype).eps)
-    with using(kind, excused) as device:
+    with using(kind) as device:
         outcomes = play(name, device, dtype, resumed=True)
         assert {x.device for outcome in outcomes for x in outcome.state.values()} == {device}
         states = [{key: x.cpu() for key, x in outcome.state.items()} for outcome in outcomes]
@@ -176,13 +167,6 @@ def assert_same_as_on_the_cpu(name, kind, dtype, excused=KNOWN_FAULTS):
 )
 def test_a_resumed_run_on_a_device_equals_an_unbroken_one_on_the_cpu(name, kind, dtype):
     assert_same_as_on_the_cpu(name, kind, dtype)
-
-
-@pytest.mark.xfail(strict=True, raises=DeviceError)
-@pytest.mark.parametrize("path", KNOWN_FAULTS)
-def test_a_known_fault_is_fixed(path):
-    others = KNOWN_FAULTS.keys() - {path}
-    assert_same_as_on_the_cpu(KNOWN_FAULTS[path], "no-float64", torch.float32, others)
 
 
 @pytest.mark.parametrize("kind", ["no-float64", *GPUS])

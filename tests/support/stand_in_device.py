@@ -28,14 +28,13 @@ class DeviceError(BaseException):
 
 
 @contextmanager
-def stand_in(float64=True, excused=()):
+def stand_in(float64=True):
     """Yield a `StandIn`, whose `device` can be used inside the block.
 
     It follows CUDA under `torch.use_deterministic_algorithms(True)`. Without `float64` it also
-    follows Apple's MPS, and takes its name. `excused` lists the ends of the paths of source
-    files that may use float64 or an operation that is not deterministic.
+    follows Apple's MPS, and takes its name.
     """
-    with mock.patch.object(torch, "Generator", _Generator), StandIn(float64, excused) as mode:
+    with mock.patch.object(torch, "Generator", _Generator), StandIn(float64) as mode:
         yield mode
 
 
@@ -50,13 +49,13 @@ class _Generator(torch.Generator):
 
 
 class StandIn(TorchFunctionMode):
-    def __init__(self, float64, excused):
+    def __init__(self, float64):
         super().__init__()
         self.device = torch.device("xpu" if float64 else "mps", 0)
         self.copied_to_host = []
         """The number of values in each copy from the device."""
         self.operations = Counter()
-        self._float64, self._excused = float64, tuple(excused)
+        self._float64 = float64
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__
@@ -132,7 +131,6 @@ class StandIn(TorchFunctionMode):
             if any(tensor is given for given in inputs):
                 continue
             tensor.untyped_storage().on_stand_in = True
-            # Only where float64 first appears, so that one excuse covers what follows from it.
             is_new = all(given.dtype is not torch.float64 for given in inputs_there)
             if tensor.dtype is torch.float64 and is_new and not self._float64:
                 self._refuse("the device has no float64")
@@ -153,8 +151,7 @@ class StandIn(TorchFunctionMode):
         while frame.f_globals["__name__"].partition(".")[0] in (__name__, "torch"):
             frame = frame.f_back
         path = Path(frame.f_code.co_filename).as_posix()
-        if not path.endswith(self._excused):
-            raise DeviceError(f"{path}:{frame.f_lineno}: {problem}")
+        raise DeviceError(f"{path}:{frame.f_lineno}: {problem}")
 
 
 def _check_devices(name, args, kwargs, tensors):

@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import Changes, Needs, Plugin, Round, Score, Scores, hookimpl
+from fedsafe_plugins.kernels import float64_device
 
 
 class DnC(Plugin):
@@ -59,7 +60,7 @@ def _sample(changes: Changes, columns: Tensor) -> Tensor:
     for span, block in changes.blocks():
         inside = columns[(span.start <= columns) & (columns < span.stop)] - span.start
         parts.append(block.index_select(1, inside.to(block.device)))
-    return torch.cat(parts, dim=1).double()
+    return torch.cat(parts, dim=1).to(float64_device(changes.layout.device)).double()
 
 
 def _along_main_direction(rows: Tensor) -> Tensor:

@@ -30,5 +30,5 @@ def client_residuals(weights: Tensor, biases: Tensor, medians: Tensor, known: Te
     logits = inner_products(medians.flatten(0, 1), weights.flatten(0, 1)).add_(biases.flatten())
     # Indexed [subset, true class, client, predicted class].
     log_probabilities = logits.view(-1, classes, n, classes).log_softmax(dim=3)
-    deviance = -2 * log_probabilities.diagonal(dim1=1, dim2=3).double() * known[:, None]
-    return torch.xlogy(deviance, deviance).sum(dim=2).cpu()
+    deviance = -2 * log_probabilities.diagonal(dim1=1, dim2=3).cpu().double() * known.cpu()[:, None]
+    return torch.xlogy(deviance, deviance).sum(dim=2)

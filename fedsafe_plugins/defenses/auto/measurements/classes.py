@@ -50,7 +50,8 @@ class ClassChanges:
         size = rows.sub_(shared).flatten(1).norm(dim=1)[:, None, None] / head.classes**0.5
         self._measured = size.flatten().cpu() > 0
         size = size.clamp(min=1e-20)
-        rows.div_(size).add_((shared / size)[trusted].median(dim=0).values)
+        usual = (shared / size)[trusted].sort(dim=0).values
+        rows.div_(size).add_(usual[(len(usual) - 1) // 2])
 
         # A bias is the weight of a constant input: what moves with it is what inputs share.
         common = (normalize(offsets, dim=1) * trusted[:, None]).flatten() @ rows.flatten(0, 1)
