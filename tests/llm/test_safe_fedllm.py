@@ -52,12 +52,12 @@ def test_eq_13(score, expected):
     assert equations.calibrated(score) == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("rule", ["hardened", "paper"])
-def test_eqs_7_and_8_average_over_the_rounds_that_a_client_took_part_in(rule):
+@pytest.mark.parametrize(("rule", "bad"), [("hardened", 0), ("paper", (TRUSTED + CONDEMNED) / 2)])
+def test_eqs_7_and_8_average_over_the_rounds_that_a_client_took_part_in(rule, bad):
     run = guard(rule=rule)
     assert weight(run, GOOD) == TRUSTED
     verdict(run, BAD, id_="other")
-    assert weight(run, BAD) == pytest.approx((TRUSTED + CONDEMNED) / 2, abs=1e-6)
+    assert weight(run, BAD) == pytest.approx(bad, abs=1e-6)
     assert weight(run, UNSURE) == pytest.approx((TRUSTED + CONDEMNED + DOUBTED) / 3, abs=1e-6)
 
 
@@ -94,7 +94,7 @@ def test_a_client_first_seen_after_the_freeze(rule, weights):
 def test_eq_11_skips_below_a_mean_factor_of_a_fifth():
     def outcome(attackers):
         replies = [reply(str(i), BAD) for i in range(attackers)]
-        return guard().run_round(START, [*replies, reply("honest", GOOD)])
+        return guard(rule="paper").run_round(START, [*replies, reply("honest", GOOD)])
 
     assert not outcome(13).skipped  # (13 x 0.141151 + 0.990396) / 14 = 0.2018
     skipped = outcome(14)  # 0.1978
@@ -104,9 +104,27 @@ def test_eq_11_skips_below_a_mean_factor_of_a_fifth():
 
 
 def test_eq_12_weighs_by_examples_times_factor():
-    outcome = guard().run_round(START, [reply("a", GOOD, count=10), reply("b", BAD, count=30)])
+    replies = [reply("a", GOOD, count=10), reply("b", BAD, count=30)]
+    outcome = guard(rule="paper").run_round(START, replies)
     # (-9.90396 + 4.23453) / (9.90396 + 4.23453)
     assert outcome.state[B].flatten().tolist() == pytest.approx([-0.400993, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("level", ["client", "step", "shadow"])
+@pytest.mark.parametrize("good_rounds", [0, 8, 25])
+def test_no_record_buys_weight_for_a_condemned_update(level, good_rounds):
+    run = guard(level=level)
+    for _ in range(good_rounds):
+        verdict(run, GOOD, [GOOD])
+    replies = [reply("c", [200.0, 0.0], [GOOD] * 9 + [BAD]), reply("honest", GOOD, [GOOD])]
+    outcome = run.run_round(START, replies)
+    assert outcome.verdicts["c"].weight == 0
+    assert outcome.state[B].flatten().tolist() == GOOD
+
+
+def test_the_threshold_says_which_updates_are_condemned():
+    assert weight(guard(threshold=0.5), UNSURE) == 0
+    assert weight(guard(threshold=0.999), BAD) == CONDEMNED
 
 
 def test_steps_must_end_at_the_update():
@@ -243,7 +261,7 @@ def test_a_config_file_names_the_probe_beside_it(tmp_path):
     with pytest.raises(FedSafeError, match="Can't read the LoRA probe"):
         Guard.from_config(config)
     PROBE.save(tmp_path / "probe.safetensors")
-    assert weight(Guard.from_config(config), BAD) == CONDEMNED
+    assert weight(Guard.from_config(config), UNSURE) == DOUBTED
 
 
 def test_a_flood_of_steps_counts_as_32():

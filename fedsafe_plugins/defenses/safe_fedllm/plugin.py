@@ -52,7 +52,8 @@ class SafeFedLLM(Plugin):
 
     Step and client factors freeze after `freeze_after` rounds (Eq. 10). A round whose mean
     factor is low is skipped (Eq. 11), and the mean uses examples x factor (Eq. 12). The hardened
-    rule doesn't take evidence or a frozen factor on trust: it checks them against the update.
+    rule takes neither evidence nor a good record on trust: an update that scores `threshold` or
+    more gets weight 0 at every level.
 
     Paper: Safe-FedLLM: Delving into the Safety of Federated Large Language Models.
     """
@@ -204,7 +205,7 @@ class SafeFedLLM(Plugin):
             weight, reason = self._factor(score, steps, history)
             if not late:
                 history["frozen"] = weight
-        if self.rule == "hardened" and score >= self.threshold and (late or self.level != "client"):
+        if self.rule == "hardened" and score >= self.threshold:
             return 0.0, f"its update is malicious with probability {score:.2f}"
         withheld = steps is None and self.level != "client"
         return weight, reason if weight < FLAG_BELOW or withheld else ""
