@@ -17,8 +17,9 @@ class FedRoLA(Plugin):
     As in the authors' code, every tensor is a layer, drawn by how often it has voted. A layer
     votes against the clients whose similarity reaches `threshold`, if they are under half. Those
     with the most votes are discounted by tanh(0.05 x earlier rounds), so the discount fades.
-    Weights are scaled to a highest of 1; the mean that follows uses example counts. Needs 3
-    replies and stable ids.
+    Weights are divided by the highest, or by the second highest where the highest would flag a
+    majority, and capped at 1. The mean that follows uses example counts. Needs 3 replies and
+    stable ids.
 
     Paper: Yan et al., FedRoLA: Robust Federated Learning Against Model Poisoning via Layer-based
     Aggregation, KDD 2024.
@@ -49,12 +50,11 @@ class FedRoLA(Plugin):
             reasons.append(
                 f"{most} of the drawn layers found it too like other clients" if accused else ""
             )
-        # Layers can accuse everybody between them, and in round 1 the discount is 0.
-        highest = max(weights) or 1
+        scale = _scale(weights)
         return {
             id_: Score(
-                weight / highest,
-                reason or ("accused in earlier rounds" if weight < FLAG_BELOW * highest else ""),
+                min(1.0, weight / scale),
+                reason or ("accused in earlier rounds" if weight < FLAG_BELOW * scale else ""),
                 votes[i],
             )
             for i, (id_, weight, reason) in enumerate(
@@ -81,3 +81,12 @@ class FedRoLA(Plugin):
         if self.similarity == "lasi":
             return (layer.gram.sum(dim=1) / layer.norms / layer.gram.sum().sqrt()).nan_to_num(0, 0)
         return layer.cosines.clone().fill_diagonal_(-1).topk(2).values.mean(dim=1)
+
+
+def _scale(weights: list[float]) -> float:
+    """The weight that counts as 1. One client's spotless record must not flag most others."""
+    highest, second = sorted(weights, reverse=True)[:2]
+    if second and sum(weight < FLAG_BELOW * highest for weight in weights) > len(weights) / 2:
+        return second
+    # Layers can accuse everybody between them, and in round 1 the discount is 0.
+    return highest or 1

@@ -26,6 +26,10 @@ class FoolsGold(Plugin):
     logit. The mean that follows is normalised, and uses example counts. It finds colluders: a
     lone attacker keeps its weight. Needs 2 replies and stable ids. Remembers one model a client.
 
+    The authors measure everybody against the most distinct client. Here a client that would lower
+    the weights of all less distinct ones is passed over, and then one more if it would lower most
+    of them. Those passed over keep weight 1, and are always fewer than half.
+
     Paper: Fung et al., The Limitations of Federated Learning in Sybil Settings, RAID 2020.
     """
 
@@ -74,4 +78,22 @@ def _weights(likeness: Tensor) -> Tensor:
     trust = (1 - likeness).where(likeness < 1 - 1e-6, 0.0)
     if not trust.any():
         return trust
-    return (torch.logit(trust / trust.max()) + 0.5).clamp(0, 1)
+    return _logit(trust / _scale(trust))
+
+
+def _scale(trust: Tensor) -> Tensor:
+    """The trust that counts as full. Noise is unlike everything, so one client can't decide it."""
+    ranked = trust.sort(descending=True).values
+    # Only a minority can be passed over, and never in favour of exact copies.
+    last = min((len(trust) - 1) // 2, int(trust.count_nonzero()) - 1)
+    top = 0
+    while top < last and _logit(ranked[top + 1] / ranked[top]) < 1:
+        top += 1
+    rest = ranked[top:]
+    if top < last and (_logit(rest / rest[0]) < 1).sum() > len(rest) / 2:
+        top += 1
+    return ranked[top]
+
+
+def _logit(shares: Tensor) -> Tensor:
+    return (torch.logit(shares.clamp(max=1)) + 0.5).clamp(0, 1)
