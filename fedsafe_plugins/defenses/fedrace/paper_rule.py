@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
-from fedsafe_plugins.models.classifier.deviance import client_residuals, median_representations
+from fedsafe_plugins.models.classifier.deviance import (
+    LEAST_HOLDERS,
+    client_residuals,
+    median_representations,
+)
 
 
 def draw_subsets(n: int, generator: torch.Generator) -> Tensor:
@@ -33,6 +37,16 @@ def theorem_one_cut(residuals: Tensor) -> Tensor:
 def residuals_by_subset(
     heads: tuple[Tensor, Tensor], evidence: tuple[Tensor, Tensor], subsets: Tensor
 ) -> Tensor:
-    """[K, n]: Eqs. 10 to 12, a subset at a time, so that the work stays in the cache."""
-    views = (median_representations(*evidence, subset) for subset in subsets.split(1))
-    return torch.cat([client_residuals(*heads, *view) for view in views])
+    """[K, n]: Eqs. 10 to 12, a subset at a time, so that the work stays in the cache.
+
+    Where a subset has so few holders of a class that one could choose their median, the whole
+    round's median stands in.
+    """
+    has_class = evidence[1]
+    overall, known = median_representations(*evidence, torch.arange(len(has_class))[None])
+    residuals = []
+    for subset in subsets.split(1):
+        medians, _ = median_representations(*evidence, subset)
+        enough = has_class[subset].sum(dim=1) >= LEAST_HOLDERS
+        residuals.append(client_residuals(*heads, medians.where(enough[..., None], overall), known))
+    return torch.cat(residuals)

@@ -24,6 +24,7 @@ from fedsafe_plugins.defenses.auto.measurements.layers import LayerChanges
 from fedsafe_plugins.defenses.auto.rule import score
 from fedsafe_plugins.defenses.auto.signals import find_signals
 from fedsafe_plugins.defenses.fedrace import paper_rule
+from fedsafe_plugins.models.classifier.deviance import LEAST_HOLDERS
 from fedsafe_plugins.models.classifier.head import Head, ReadsHead
 from fedsafe_plugins.models.classifier.representations import (
     REPRESENTATIONS,
@@ -51,7 +52,7 @@ class FedRace(ReadsHead):
     """
 
     rule: Literal["hardened", "paper"] = Field(
-        default="hardened", description="paper: the detection exactly as published"
+        default="hardened", description="paper: the detection as published"
     )
 
     @property
@@ -95,7 +96,14 @@ class FedRace(ReadsHead):
 
 def _vote(changes: Changes, head: Head, generator: torch.Generator) -> Scores:
     evidence = stack_evidence(changes)
-    assert evidence, "the guard checks Needs.evidence"
+    if evidence is None:
+        logger.warning(
+            "fedsafe: fedrace judged nobody in this round, because no class was reported by %d "
+            "clients. Have every client send its class representations, sample more clients per "
+            "round, or use `rule: hardened`.",
+            LEAST_HOLDERS,
+        )
+        return dict.fromkeys(changes.ids, Score(1.0, "too few clients reported the same class"))
     # Subsets are of the clients that have something to show; every client is judged.
     subsets = paper_rule.draw_subsets(len(evidence[0]), generator)
     heads = head.read([update.state for update in changes.updates], changes.layout)

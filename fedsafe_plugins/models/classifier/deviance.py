@@ -5,6 +5,14 @@ from torch import Tensor
 
 from fedsafe_plugins.kernels import inner_products, sort_rows
 
+# The median of fewer values goes wherever one of them takes it.
+LEAST_HOLDERS = 3
+
+
+def shared_classes(has_class: Tensor) -> Tensor:
+    """[n, C]: `has_class`, without the classes whose median one client could choose."""
+    return has_class & (has_class.sum(dim=0) >= LEAST_HOLDERS)
+
 
 def median_representations(
     representations: Tensor, has_class: Tensor, subsets: Tensor

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from fedsafe_hooks import Changes, Evidence, FedSafeError
 from fedsafe_plugins.models.batches import labelled, run
 from fedsafe_plugins.models.borrowing import borrowed
+from fedsafe_plugins.models.classifier.deviance import shared_classes
 from fedsafe_plugins.models.classifier.head import Head
 
 REPRESENTATIONS = "fedrace.representations"
 COUNTS = "fedrace.counts"
-# One client can be a class's only holder. Its claim must not overflow everybody's logits.
+# Accomplices can be most of a class's holders. Their claim must not overflow everybody's logits.
 MAX_REPRESENTATION = 1e9
 
 
@@ -71,7 +72,10 @@ def evidence_problem(evidence: Evidence, head: Head) -> str | None:
 
 
 def stack_evidence(changes: Changes) -> tuple[Tensor, Tensor] | None:
-    """Of the clients that sent any: representations [m, C, d], and which classes they have."""
+    """Of the clients that sent any: representations [m, C, d], and which classes they have.
+
+    A class that too few of them have counts as absent. None if that leaves no class.
+    """
     layout = changes.layout
     sent = [update.evidence for update in changes.updates if REPRESENTATIONS in update.evidence]
     if not sent:
@@ -80,7 +84,8 @@ def stack_evidence(changes: Changes) -> tuple[Tensor, Tensor] | None:
         torch.stack([evidence[name].detach().to(layout.device, layout.dtype) for evidence in sent])
         for name in (REPRESENTATIONS, COUNTS)
     )
-    return representations, counts > 0
+    has_class = shared_classes(counts > 0)
+    return (representations, has_class) if has_class.any() else None
 
 
 @contextmanager
