@@ -68,8 +68,9 @@ class Auto(ReadsHead):
         if len(changes) < ENOUGH_TO_VOTE and not memory.run.get("warned"):
             memory.run["warned"] = True
             logger.warning(
-                "fedsafe: %d replies are too few for a majority, so auto leans on earlier rounds "
-                "and may miss a client that was bad from the start. Sample more a round: "
+                "fedsafe: %d replies are too few for a majority, so auto compares them with "
+                "earlier rounds. It may miss a client that was bad from the start, or two that "
+                "work together. Sample more clients per round: "
                 "fraction_train in Flower, client_num_per_round in FedML, --sample_clients in "
                 "OpenFedLLM.",
                 len(changes),

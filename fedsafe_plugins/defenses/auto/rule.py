@@ -15,13 +15,17 @@ def score(changes: Changes, layers: LayerChanges, head: Head | None, memory: Mem
     """Judge a round, and learn from the clients that pass."""
     if head is None and "classes" in memory.run:
         raise ConfigError(ANOTHER_MODEL)
-    copies = layers.copies(memory)
-    trusted = unsuspected(changes.ids, memory, copies)
+    idle, copies = layers.idle(memory), layers.copies(memory)
+    # Two look-alikes are evidence only as a minority. Among four they may be the usual ones.
+    excused = ~copies & ((~idle).sum() <= 4)
+    eligible = ~idle & ~copies if (~idle & ~copies).any() else ~idle
+    trusted = unsuspected(changes.ids, memory, eligible)
     classes = ClassChanges(changes, head, trusted, memory) if head else None
     round, modules = Measurements(changes, layers, classes, trusted, memory), find_signals()
     signals = {name: signal for name in modules if (signal := modules[name].measure(round))}
-    scores = judge(round, signals, copies)
-    passed = torch.tensor([(scores[id_].value or 0) < FLAG_AT for id_ in changes.ids])
+    scores = judge(round, signals, eligible, excused, idle)
+    passed = torch.tensor([(scores[id_].value or 0) < FLAG_AT for id_ in changes.ids]) & ~idle
+    layers.remember(passed, memory)
     for module in modules.values():
         if hasattr(module, "remember"):
             module.remember(round, passed)

@@ -26,20 +26,32 @@ LEAST_PEERS = 7
 FEW_SAMPLES = 4
 
 
-def unsuspected(ids: Sequence[str], memory: Memory, copies: Tensor) -> Tensor:
-    """[n]: who sets the standard. Neither copies, nor those flagged last time."""
+def unsuspected(ids: Sequence[str], memory: Memory, eligible: Tensor) -> Tensor:
+    """[n]: who sets the standard. The eligible, without those flagged last time."""
     last = torch.tensor([memory.clients[id_].get("suspicion", 0.0) for id_ in ids])
-    return _majority(last, ~copies)
+    return _majority(last, eligible)
 
 
 def _majority(suspicion: Tensor, eligible: Tensor) -> Tensor:
-    """The unflagged, and at least the better half: when most clients change, the standard does."""
-    level = suspicion[eligible].median()
+    """The unflagged, and at least a majority, so that it can't lock half of the clients out."""
+    ranked = suspicion[eligible].sort().values
+    # Of two, the better one will have to do, or neither could ever be found out.
+    level = ranked[len(ranked) // 2 if len(ranked) > 2 else 0]
     return eligible & ((suspicion < FLAG_AT) | (suspicion <= level))
 
 
-def judge(round: Measurements, by_name: Mapping[str, Signal], copies: Tensor) -> Scores:
-    """suspicion = CARRY x the client's last + the sum over signals of max(0, z - USUAL)."""
+def judge(
+    round: Measurements,
+    by_name: Mapping[str, Signal],
+    eligible: Tensor,
+    excused: Tensor,
+    idle: Tensor,
+) -> Scores:
+    """suspicion = CARRY x the client's last + the sum over signals of max(0, z - USUAL).
+
+    Anybody can imitate a client. So what rests on one look-alike doesn't count against the
+    `excused`, and counts against others only for as long as the likeness lasts.
+    """
     ids, trusted, memory = round.changes.ids, round.trusted, round.memory
     sizes = round.layers.relative_sizes(trusted)
     for name, signal in by_name.items():
@@ -48,34 +60,53 @@ def judge(round: Measurements, by_name: Mapping[str, Signal], copies: Tensor) ->
     signals = list(by_name.values())
     widths = {name: signal.values.shape[1] for name, signal in by_name.items()}
     values = torch.cat([signal.values.double().cpu() for signal in signals], dim=1)
+    alone = torch.cat([_alone(signal).double().cpu() for signal in signals], dim=1)
     limits, (past, remembered) = _limits(signals), history.recall(memory, widths)
-    last = [memory.clients[id_].get("suspicion", 0.0) for id_ in ids]
-    carried = CARRY * torch.tensor(last, dtype=torch.float64)
+    records = [memory.clients[id_] for id_ in ids]
+    last = [[record.get(key, 0.0) for record in records] for key in ("suspicion", "paired")]
+    carried_in_all, carried_paired = CARRY * torch.tensor(last, dtype=torch.float64)
+    carried_alone = carried_in_all - carried_paired
     # Each further pass measures from a standard that the plainest attackers no longer stretch.
     for _ in range(3):
-        residuals, z = _standardise(values, limits, trusted, past, remembered)
-        worst = [part.max(dim=1) for part in z.split([*widths.values()], dim=1)]
-        excess = (torch.stack([each.values for each in worst], dim=1) - USUAL).relu()
+        residuals, (z, z_alone) = _standardise(values, alone, limits, trusted, past, remembered)
+        excess, parts = _excess(z_alone.where(excused[:, None], z), widths)
+        excess_alone = _excess(z_alone, widths)[0].sum(dim=1)
+        # No more is carried than the present likeness could have built up over the rounds.
+        lasting = (excess.sum(dim=1) - excess_alone).relu() * CARRY / (1 - CARRY)
+        carried = carried_alone + carried_paired.minimum(lasting)
         suspicion = carried + excess.sum(dim=1)
         # Being far below the others accuses nobody, but must not drag the standard down either.
         oddness = suspicion + (-z.amin(dim=1) - USUAL).relu()
-        standard = _majority(oddness, ~copies)
+        standard = _majority(oddness, eligible)
         if torch.equal(standard, trusted):
             break
         trusted = standard
-    history.extend(memory, widths, torch.stack([values, residuals], dim=1)[trusted])
+    # A client that trains alone shows nothing of how much clients differ.
+    if idle.sum() < len(ids) / 2:
+        history.extend(memory, widths, torch.stack([values, residuals], dim=1)[trusted])
+    recorded_alone = (carried_alone + excess_alone.clamp(max=MOST_RECORDED)).tolist()
     scores = {}
     for i, (id_, level) in enumerate(zip(ids, suspicion.tolist(), strict=True)):
-        memory.clients[id_]["suspicion"] = min(level, float(carried[i]) + MOST_RECORDED)
+        recorded = min(level, float(carried[i]) + MOST_RECORDED)
+        records[i].update(suspicion=recorded, paired=max(0.0, recorded - recorded_alone[i]))
         seen = []
         if level >= FLAG_AT:
             strongest = excess[i].argsort(descending=True, stable=True)[:2].tolist()
-            seen = [
-                signals[s].describe(i, int(worst[s].indices[i])) for s in strongest if excess[i, s]
-            ]
+            seen = [signals[s].describe(i, int(parts[i, s])) for s in strongest if excess[i, s]]
             seen += ["was suspect in earlier rounds"] * bool(carried[i] > excess[i].sum())
         scores[id_] = Score(_weight(level, sizes[i]), "; ".join(seen), level, FLAG_AT)
     return scores
+
+
+def _alone(signal: Signal) -> Tensor:
+    return signal.values if signal.alone is None else signal.alone
+
+
+def _excess(z: Tensor, widths: Mapping[str, int]) -> tuple[Tensor, Tensor]:
+    """[n, signals]: how far each signal's highest part is beyond USUAL, and which part it is."""
+    worst = [part.max(dim=1) for part in z.split([*widths.values()], dim=1)]
+    highest, parts = (torch.stack(each, dim=1) for each in zip(*worst, strict=True))
+    return (highest - USUAL).relu(), parts
 
 
 def _limits(signals: Sequence[Signal]) -> Tensor:
@@ -88,9 +119,9 @@ def _limits(signals: Sequence[Signal]) -> Tensor:
 
 
 def _standardise(
-    values: Tensor, limits: Tensor, trusted: Tensor, past: Tensor, remembered: Tensor
+    values: Tensor, alone: Tensor, limits: Tensor, trusted: Tensor, past: Tensor, remembered: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each value less the honest median, and the same in honest standard deviations."""
+    """Each value less the honest median, and `values` and `alone` in honest standard deviations."""
     least, relative, most, harmless = limits
     missing = max(0, LEAST_PEERS - len(values))
     peers = torch.cat([values[trusted], past[max(0, len(past) - missing) :, 0]])
@@ -104,7 +135,8 @@ def _standardise(
     # A handful of replies can agree by chance.
     least = least * (1 + (FEW_SAMPLES / (trusted.sum() + remembered)) ** 2).to(least)
     spread = spread.clamp(least.maximum(relative * centre.abs()), most)
-    z = (residuals / spread).minimum(USUAL + (values - harmless).relu() / spread)
+    both = torch.stack([values, alone])
+    z = ((both - centre) / spread).minimum(USUAL + (both - harmless).relu() / spread)
     return residuals, z.nan_to_num(0.0)
 
 

@@ -105,12 +105,17 @@ class ClassChanges:
         return torch.einsum("nc,ncd->cd", weights, self.rest)
 
 
-def corroborated(values: Tensor) -> Tensor:
-    """Honest clients are each odd in their own way; accomplices are odd in the same column."""
-    second = values.where(values < values.amax(dim=0), 0).amax(dim=0)
+def corroborated(values: Tensor, witnesses: int = 1) -> Tensor:
+    """Honest clients are each odd in their own way; accomplices are odd in the same column.
+
+    A value is raised as far as `witnesses` other clients show it too.
+    """
+    shown = values.amax(dim=0)
+    for _ in range(witnesses):
+        shown = values.where(values < shown, 0).amax(dim=0)
     # Among few columns, honest clients meet by chance.
     gain = CORROBORATION_GAIN * math.exp(-len(values) / values.shape[1])
-    return values + gain * values.minimum(second)
+    return values + gain * values.minimum(shown)
 
 
 def _directions(vectors: Tensor, common: Tensor) -> Tensor:

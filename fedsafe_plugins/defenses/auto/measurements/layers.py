@@ -1,5 +1,7 @@
 """The size and direction of each group of layers' change, from one pass over the replies."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,9 @@ from fedsafe_plugins.models.classifier.head import Head
 COPY_COSINE = 0.999
 # A layer's change below this share of a usual client's whole change can do no harm.
 NEGLIGIBLE = 0.05
+# A change below this share of a usual one is idle. From about a seventh down, the usual change
+# would be flagged for its size if the two were compared.
+IDLE = 0.2
 SKETCH_VALUES = 1024
 
 
@@ -25,12 +30,15 @@ class LayerChanges:
         parts = [changes.only(keys) for keys in groups.values()]
         # Odd, so that it doesn't keep hitting the same column of a matrix.
         stride = changes.layout.size // SKETCH_VALUES | 1
-        grams, radials, sketches = zip(*(_read(part, stride) for part in parts), strict=True)
+        grams, radials, sketches, weights = zip(
+            *(_read(part, stride) for part in parts), strict=True
+        )
         if "norms" not in vars(changes):
             changes.norms = sum(grams[1:], grams[0]).diagonal().sqrt()
         gram, radial = torch.stack(grams), torch.stack(radials)
 
         self.names = list(groups)
+        self._weights_length = math.hypot(*weights)
         # [n, a few]: some values of each change.
         self.sketches = torch.cat(sketches, dim=1)
         # [groups]: the spread of a cosine between random directions, wide in a small layer.
@@ -59,6 +67,20 @@ class LayerChanges:
         usual = memory.run["copies"] = 0.7 * memory.run.get("copies", share) + 0.3 * share
         return same.any(dim=1) & (usual < 0.5 and share < 1)
 
+    def idle(self, memory: Memory) -> Tensor:
+        """[n]: who has hardly changed the model, and so shows nothing about honest training."""
+        lengths = self.norms.norm(dim=0)
+        # Of two replies, the short one may be idle or the long one huge. Earlier rounds tell
+        # which, and before there are any, so do the weights, which training changes only in part.
+        plausible = memory.run.get("length", IDLE * self._weights_length) / IDLE
+        lower, upper = lengths.median(), -(-lengths).median()
+        return lengths < IDLE * (upper if upper < plausible else lower)
+
+    def remember(self, accepted: Tensor, memory: Memory) -> None:
+        """Keep the usual length of the accepted changes."""
+        if accepted.any():
+            memory.run["length"] = float(self.norms.norm(dim=0)[accepted].median())
+
     def relative_sizes(self, trusted: Tensor) -> list[float]:
         """Each whole change's length, as a multiple of the usual one."""
         norms = self.norms.norm(dim=0)
@@ -70,8 +92,8 @@ class LayerChanges:
         return values.where(self._directed & (values.shape[1] > 2), torch.nan).T
 
 
-def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The Gram matrix, each change's part along the weights, and every `stride`-th value."""
+def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor, float]:
+    """The Gram matrix, the parts along the weights, each `stride`-th value, the weights' norm."""
     weights, samples = changes.layout.flatten(changes.layout.global_state).detach(), []
 
     def products(columns: slice, block: Tensor) -> Tensor:
@@ -79,6 +101,6 @@ def _read(changes: Changes, stride: int) -> tuple[Tensor, Tensor, Tensor]:
         with on_one_core(block):
             return torch.cat([inner_products(block, block), (block @ weights[columns])[:, None]], 1)
 
-    total = changes.total(products)
-    radial = (total[:, -1] / float(weights.norm())).nan_to_num(0, 0, 0)
-    return total[:, :-1], radial, torch.cat(samples, dim=1).float().cpu()
+    total, length = changes.total(products), float(weights.norm())
+    radial = (total[:, -1] / length).nan_to_num(0, 0, 0)
+    return total[:, :-1], radial, torch.cat(samples, dim=1).float().cpu(), length

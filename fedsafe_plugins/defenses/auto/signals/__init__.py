@@ -1,7 +1,7 @@
 """One signal per file. Each measures one way in which a poisoned update differs from honest ones.
 
 A file's name is its signal's name. It defines `measure(round: Measurements) -> Signal | None`,
-and may define `remember(round, passed)`, which is told after the verdicts who was not flagged.
+and may define `remember(round, passed)`, which is told after the verdicts who trained and passed.
 """
 
 import math
@@ -47,6 +47,8 @@ class Signal:
     """Attackers can't stretch the scale beyond this."""
     harmless: float = -math.inf
     """A value up to this accuses nobody, however unusual it is."""
+    alone: Tensor | None = None
+    """If one other client can raise a client's values: the values without that client's part."""
 
 
 @cache

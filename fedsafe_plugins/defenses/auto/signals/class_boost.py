@@ -11,6 +11,7 @@ def measure(round: Measurements) -> Signal | None:
     boost, raised = corroborated(boosts).max(dim=1)
     return Signal(
         classes.if_measured(boost),
+        alone=classes.if_measured(corroborated(boosts, witnesses=2).amax(dim=1)),
         least_spread=0.04 * classes.spread_factor,
         # As a few classes are learned, only hard examples raise a row, and they look odd.
         relative_spread=0.45 * (classes.spread_factor - 1),

@@ -24,6 +24,7 @@ def measure(round: Measurements) -> Signal | None:
     pull, pair = corroborated(pulls.flatten(1)).max(dim=1)
     return Signal(
         classes.if_measured(pull),
+        alone=classes.if_measured(corroborated(pulls.flatten(1), witnesses=2).amax(dim=1)),
         least_spread=0.018 * classes.spread_factor,
         most_spread=0.045 * classes.spread_factor,
         describe=lambda i, _: f"pulls class {pair[i] % count} toward class {pair[i] // count}",

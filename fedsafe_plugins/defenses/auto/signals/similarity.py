@@ -8,9 +8,16 @@ from fedsafe_plugins.defenses.auto.signals import Measurements, Signal
 
 def measure(round: Measurements) -> Signal:
     layers, ids = round.layers, round.changes.ids
-    cosine, nearest = (layers.cosines - 2 * torch.eye(len(ids))).max(dim=2)
+    others = layers.cosines - 2 * torch.eye(len(ids))
+    cosine, nearest = others.max(dim=2)
+    next_cosine = others.scatter(2, nearest[..., None], -1).amax(dim=2)
+    values, alone = (
+        layers.if_comparable(each.clamp(-COPY_COSINE, 1 - 1e-6).atanh())
+        for each in (cosine, next_cosine)
+    )
     return Signal(
-        layers.if_comparable(cosine.clamp(-COPY_COSINE, 1 - 1e-6).atanh()),
+        values,
+        alone=alone,
         least_spread=layers.chance.clamp(min=0.015),
         relative_spread=0.2,
         describe=lambda i, g: (
