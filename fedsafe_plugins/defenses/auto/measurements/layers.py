@@ -74,7 +74,12 @@ class LayerChanges:
         # which, and before there are any, so do the weights, which training changes only in part.
         plausible = memory.run.get("length", IDLE * self._weights_length) / IDLE
         lower, upper = lengths.median(), -(-lengths).median()
-        return lengths < IDLE * (upper if upper < plausible else lower)
+        idle = lengths < IDLE * (upper if upper < plausible else lower)
+        if len(lengths) == 2 and upper < plausible and "length" not in memory.run:
+            # One layer that is held still would make the other client's look huge.
+            in_part = (self.norms < IDLE * self.norms.flip(1))[self.trained].any(dim=0)
+            return in_part if in_part.sum() == 1 else idle
+        return idle
 
     def remember(self, accepted: Tensor, memory: Memory) -> None:
         """Keep the usual length of the accepted changes."""
