@@ -41,7 +41,7 @@ class InPlace(GuardedStrategy):
         if self._grid is None:
             check_bundle(config, grid, seams.is_simulation(grid))
             session.describe(deployed=not seams.is_simulation(grid))
-        needed = config.output_dir or config.drill
+        needed = config.output_dir or config.drill or config.block or config.trust
         partitions = seams.simulated_nodes(grid, len(session.partitions)) if needed else []
         session.identify(map(str, connected()), partitions)
         self._grid = grid

@@ -51,11 +51,12 @@ class OlderApi(InPlace):
 
     def __init__(self, strategy: Any, guard: Guard, names: Sequence[str]) -> None:
         super().__init__(strategy, guard)
-        self._names = names
+        self._names, self._clients_start = names, False
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         parameters = self._inner.initialize_parameters(client_manager)
         start = self.session.start(state := self._state_of(parameters) if parameters else None)
+        self._clients_start = start is None
         return parameters if start is state else _parameters(start or {})
 
     def configure_fit(
@@ -141,11 +142,24 @@ class OlderApi(InPlace):
             zeros = [0.0] * len(self.session.sent)
             self.session.work_around(lambda: setattr(core, "momentum_vector", zeros))
         result = self.session.aggregate(received, step)
+        if self._clients_start and server_round == 1:
+            self._require_shared_start([reply.state for reply in received])
         if result.state is not stepped:
             parameters = None if result.state is None else _parameters(result.state)
         if server_round == seams.last_round():
             self.session.finish()
         return parameters, {**metrics, **result.metrics}
+
+    def _require_shared_start(self, states: list[Any]) -> None:
+        shapes = [
+            [getattr(x, "shape", None) for x in s.values()] for s in (self.session.sent, *states)
+        ]
+        misfits = sum(each != shapes[0] for each in shapes)
+        if self.fedsafe_guard.config.enforcing and 2 * misfits > len(states):
+            raise ConfigError(
+                "Flower took the first model from one client, and most others have another model. "
+                "Give the strategy initial_parameters, or set start_from."
+            )
 
     def evaluate(self, server_round: int, *args: Any, **kwargs: Any) -> Any:
         return self._unless_done(self._inner.evaluate, server_round, *args, **kwargs)

@@ -43,3 +43,4 @@ class LoggedRound(TypedDict):
     skip_reason: str | None
     seconds: Annotated[_Finite, Field(ge=0)]
     verdicts: dict[str, LoggedVerdict]
+    notes: NotRequired[list[str]]

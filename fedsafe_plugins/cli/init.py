@@ -14,7 +14,7 @@ COLOURS = {"+": "green", "-": "red"}
 @click.command("init")
 @click.argument("app", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option(
-    "--config", help="Defense names (a,b), or a config file. Default: the app's, or auto."
+    "--config", help="Defense names (a,b), {key: value}, or a file. Default: the app's, or auto."
 )
 @click.option("--dry-run", is_flag=True, help="Show the edits, and make none.")
 def command(app: Path, config: str | None, dry_run: bool) -> None:

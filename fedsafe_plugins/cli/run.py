@@ -11,7 +11,7 @@ from fedsafe_plugins.hosting.launcher.process import run_guarded
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--config", help="Defense names (a,b), or a YAML, TOML or JSON file.")
+@click.option("--config", help="Defense names (a,b), {key: value}, or a YAML, TOML or JSON file.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def command(config: str | None, script: str, arguments: tuple[str, ...]) -> None:

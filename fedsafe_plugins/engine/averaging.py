@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import Changes, ClientUpdate
-from fedsafe_plugins.models.state import never_negative
+from fedsafe_plugins.models.state import likely_variances, never_negative
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +48,24 @@ class WeightedChanges:
             if key not in layout.columns
         }
         change = self.changes.weighted_sum(self.shares) if self.change is None else self.change
-        state = layout.apply(change, unjudged)
-        # A mean of variances is one too, but a rule may add noise or go beyond the replies.
-        return state if self.change is None else self.with_valid_variances(state)
+        # A rule may add noise or go beyond the replies, and even a mean of changes is rounded.
+        return self.with_valid_variances(layout.apply(change, unjudged))
 
     def with_valid_variances(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`state`, with the replies' mean wherever a step has made a variance negative."""
-        for key in never_negative(self.changes.layout.global_state):
+        """`state`, with the replies' own value wherever a step has made a variance negative."""
+        old = self.changes.layout.global_state
+        known = dict.fromkeys(never_negative(old))
+        for key in known | dict.fromkeys(likely_variances(old)):
             if key in state and state[key].is_floating_point() and state[key].min() < 0:
-                mean = self._mean(self._stack(key)).to(state[key])
-                state = OrderedDict({**state, key: state[key].where(state[key] >= 0, mean)})
+                sent = self._stack(key)
+                # Screening hasn't checked a likely one, and the guess itself may be wrong.
+                own = (
+                    self._mean(sent).clamp(min=0)
+                    if key in known
+                    else sent.sort(dim=0).values[len(sent) // 2]
+                ).to(state[key])
+                repaired = state[key].where((state[key] >= 0) | (own < 0), own)
+                state = OrderedDict({**state, key: repaired})
         return state
 
     def updates(self) -> list[ClientUpdate]:

@@ -239,7 +239,6 @@ class Guard:
         """End the run. Raises if it was never defended, or never got anywhere."""
         if self._saved.unread_rounds():
             self._open()
-        self._history.model = None
         self._saved.release()
         run_checks.check_end(self.config, self._history.progress, self.host.name)
 

@@ -11,9 +11,10 @@ from fedsafe_hooks import Changes, Layout
 # A bound on lengths would hold back every unusual site. At five times the typical pull, only a
 # site with most of the data meets the bound.
 MAX_PULL = 5.0
-# Of two replies, either may be the odd one. This share of the model's length is a small step, so
-# the client who sends next to nothing can't hold the other below it.
-SMALL_STEP = 1e-3
+# Of two replies, either may be the odd one. So that a client who sends next to nothing can't stall
+# the other, the typical pull is at least the first of these shares of the model's length. While one
+# pull is under IDLE times the other, it doubles each round up to the second.
+SMALL_STEP, LARGE_STEP, IDLE = 1e-3, 0.02, 0.01
 
 
 def pull_factors(changes: Changes, shares: Tensor, memory: dict[str, Any]) -> Tensor:
@@ -25,14 +26,24 @@ def pull_factors(changes: Changes, shares: Tensor, memory: dict[str, Any]) -> Te
     pulls = shares * len(changes) * changes.norms
     if not (moved := pulls[pulls > 0].tolist()):
         return torch.ones_like(pulls)
-    if len(moved) > 2:
-        typical = statistics.median_low(moved)
-    else:
-        typical = statistics.median_low([*moved, *memory.get("typical", [])])
-        typical = max(typical, SMALL_STEP * model_length(changes.layout))
-    # A client that is always alone may take longer and longer steps, but never all at once.
-    memory["typical"] = [min(moved[0], 2 * typical) if len(changes) == 1 else typical]
+    typical = (
+        statistics.median_low(moved)
+        if len(moved) > 2
+        else _without_majority(moved, memory.get("typical", []), changes.layout)
+    )
+    # A client that always moves alone may take longer and longer steps, but never all at once.
+    memory["typical"] = [min(moved[0], 2 * typical) if len(moved) == 1 else typical]
     return (MAX_PULL * typical / pulls).clamp(max=1)
+
+
+def _without_majority(pulls: list[float], last: list[float], layout: Layout) -> float:
+    scale = max(model_length(layout), 1)  # A model may start at 0.
+    # With no other reply and no earlier round, only the model's own length is a measure.
+    others = last or [scale] * (len(pulls) == 1)
+    typical = statistics.median_low([*pulls, *others])
+    if last and min(pulls) < IDLE * max(pulls):
+        typical = max(typical, min(2 * last[0], LARGE_STEP * scale))
+    return max(typical, SMALL_STEP * scale)
 
 
 def model_length(layout: Layout) -> float:

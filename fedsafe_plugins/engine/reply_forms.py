@@ -33,8 +33,11 @@ def _add(old: Any, step: Any, sign: int) -> Any:
     if not _adds(old, step):
         return step
     # In 16 bits the sum would round a small step away.
-    wide = torch.promote_types(old.dtype, torch.float32) if old.is_floating_point() else old.dtype
-    return torch.add(old.detach().to(wide), step.to(old.device), alpha=sign)
+    wide = torch.promote_types(old.dtype, torch.float32) if old.is_floating_point() else torch.int64
+    wide = old.dtype if old.is_complex() else wide
+    if step.is_floating_point() != old.is_floating_point() or step.is_complex() != old.is_complex():
+        return step
+    return torch.add(old.detach().to(wide), step.to(old.device, wide), alpha=sign)
 
 
 def _adds(first: Any, second: Any) -> bool:

@@ -284,7 +284,9 @@ class Judgement:
         # A scorer's need is of the whole round, not of what its own scores leave.
         others = [x for x in self.plugins if "score_clients" not in x.hooks]
         left_out = [*self._left_out, *self._too_demanding(others, left, self._blamed + flagged)]
-        limit = any(plugin.needs.limit for plugin in self.plugins)
+        # The median of two is their mean, which either of them could move at will.
+        limit = any(left < 3 <= x.needs.clients for x in others if "aggregate" in x.hooks)
+        limit |= any(plugin.needs.limit for plugin in self.plugins)
         aggregation.run(survivors, dict.fromkeys(left_out), limit)
 
     def _weigh(self, without: Collection[str]) -> WeightedChanges:

@@ -3,13 +3,22 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fedsafe_hooks import Changes, ClientUpdate, ConfigError, Evidence, Layout, Needs, NoUpdate
+from fedsafe_hooks import (
+    Changes,
+    ClientUpdate,
+    ConfigError,
+    Evidence,
+    Layout,
+    Needs,
+    NoUpdate,
+    State,
+)
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.engine.averaging import WeightedChanges
 from fedsafe_plugins.engine.limit import model_length
@@ -46,29 +55,36 @@ def screen(
     problems: dict[str, str] = {}
     if passed and (needs or not _mean_is_sound(changes, config.max_examples_ratio)):
         _share_first_pass(changes, needs)
-        finite, unusable = _screen_norms(changes, config)
+        if (broken := _with_broken_model(changes, config)) is not None:
+            return replace(broken, dropped=dropped + broken.dropped)
+        finite, unusable = _screen_norms(changes)
         dropped += unusable
         sizes = finite.norms.tolist() if finite else []
         for i in beyond_the_others(sizes, lambda: model_length(layout)):
-            problems[finite.ids[i]] = "its change is thousands of times as long as the others'"
+            problems[finite.ids[i]] = "its change is thousands of times as long as is usual"
     problems |= _absurd_in_excluded(finite) | _negative(finite)
     dropped += [NoUpdate(id_, "rejected", reason) for id_, reason in problems.items()]
     kept = [i for i, id_ in enumerate(finite.ids) if id_ not in problems]
     return Screened(finite.select(kept), dropped, finite)
 
 
-def beyond_the_others(sizes: Sequence[float], scale: Callable[[], float] = float) -> list[int]:
+def beyond_the_others(
+    sizes: Sequence[float], scale: Callable[[], float] | None = None
+) -> list[int]:
     """Which sizes are absurd beside the others', and beside `scale()`, which is at least 1.
 
-    Without that scale, clients who change next to nothing would get the honest ones rejected.
+    Without that scale, clients who change next to nothing would get the honest ones rejected. If
+    none is given, a majority's size will do.
     """
-    if len(sizes) < 2:
+    if len(sizes) > 2:
+        times, typical = ABSURD, statistics.median_high(sizes)
+    else:
+        times, typical = ABSURD**2, min(sizes) if len(sizes) == 2 else 0
+    if scale or len(sizes) < 3 or not typical:
+        typical = max(typical, 1)
+    if max(sizes, default=0) <= times * typical:
         return []
-    times = ABSURD if len(sizes) > 2 else ABSURD**2
-    typical = statistics.median_high(sizes) if len(sizes) > 2 else min(sizes)
-    if max(sizes) <= times * max(typical, 1):
-        return []
-    bound = times * max(typical, 1, scale())
+    bound = times * max(typical, scale() if scale else 0)
     return [i for i, size in enumerate(sizes) if size > bound]
 
 
@@ -112,18 +128,31 @@ def _share_first_pass(changes: Changes, needs: Sequence[Needs]) -> None:
         changes.precompute(needs[0].per_coordinate)
 
 
-def _screen_norms(changes: Changes, config: Config) -> tuple[Changes, list[NoUpdate]]:
+def _with_broken_model(changes: Changes, config: Config) -> Screened | None:
+    """If the global state itself isn't finite, no change can be measured."""
+    layout, old = changes.layout, changes.layout.global_state
+    if changes.norms.isfinite().any():
+        return None
+    if not (broken := [key for key in layout.keys if not old[key].isfinite().all()]):
+        return None
+    problem = f"{broken[0]!r} in the global state holds NaN or infinity"
+    if config.enforcing:
+        raise ConfigError(
+            f"{problem}. Give the server a finite model to start from, or list it under `exclude`."
+        )
+    # A monitored run must go on as it would have, so those tensors are averaged by value.
+    rest = [key for key in layout.keys if key not in broken]
+    plain = Changes(Layout(old, rest), changes.updates) if rest else changes.select([])
+    lost = [NoUpdate(id_, "lost", problem) for id_ in changes.ids]
+    return Screened(changes.select([]), lost, plain)
+
+
+def _screen_norms(changes: Changes) -> tuple[Changes, list[NoUpdate]]:
     """Drop the changes that aren't finite, or would overflow."""
     layout, usable = changes.layout, (changes.norms <= MAX_NORM).tolist()
     if all(usable):
         return changes, []
     dropped = []
-    if (key := first_non_finite({k: layout.global_state[k] for k in layout.keys})) is not None:
-        problem = f"{key!r} in the global state holds NaN or infinity"
-        if config.enforcing:
-            raise ConfigError(f"{problem}. Start from a finite model, or list it under `exclude`.")
-        # A monitored toolkit may have averaged a NaN in, and must go on as it would have.
-        return changes.select([]), [NoUpdate(id_, "lost", problem) for id_ in changes.ids]
     for update in (update for update, ok in zip(changes.updates, usable, strict=True) if not ok):
         key = first_non_finite({key: update.state[key] for key in layout.keys})
         reason = f"{key!r} holds NaN or infinity" if key else f"its change exceeds {MAX_NORM:.0e}"
@@ -145,11 +174,17 @@ def _absurd_in_excluded(changes: Changes) -> dict[str, str]:
 
 def _negative(changes: Changes) -> dict[str, str]:
     """One negative variance makes every output of the model NaN."""
-    problems = {}
-    keys = never_negative(changes.layout.global_state)
-    for update in changes.updates if keys else ():
-        tensors = [update.state[key] for key in keys]
-        if torch.cat([x.ravel().to(changes.layout.device) for x in tensors]).min() < 0:
-            key = next(key for key in keys if update.state[key].min() < 0)
+    layout, problems = changes.layout, {}
+    if not (keys := never_negative(layout.global_state)):
+        return {}
+
+    def joined(state: State) -> Tensor:
+        return torch.cat([state[key].ravel().to(layout.device, layout.dtype) for key in keys])
+
+    # Nobody is blamed for a value that the server sent.
+    lowest = joined(layout.global_state).clamp(max=0)
+    for update in changes.updates:
+        if (joined(update.state) < lowest).any():
+            key = min(keys, key=lambda key: float(update.state[key].float().min()))
             problems[update.client_id] = f"{key!r} holds a negative variance or count"
     return problems

@@ -33,9 +33,10 @@ def refuse_differences(layout: Layout, updates: Sequence[ClientUpdate]) -> None:
     if len(updates) < 2 or layout.size < FEWEST_VALUES:
         return
     bound = SHRUNK * model_length(layout)
-    if all(model_length(Layout(update.state, layout.keys)) < bound for update in updates):
+    short = sum(model_length(Layout(update.state, layout.keys)) < bound for update in updates)
+    if 2 * short > len(updates):
         raise ConfigError(
-            "Every reply is far shorter than the model, so clients seem to send gradients or "
+            "Most replies are far shorter than the model, so clients seem to send gradients or "
             "differences, not weights. Set clients_send to gradients or differences, or to "
             "weights if they do send those."
         )

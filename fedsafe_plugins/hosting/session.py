@@ -1,12 +1,10 @@
 """All that adapters have in common. An adapter only converts types and finds its toolkit's seam."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from statistics import median_low
 
-from torch import Tensor
+import torch
 
 from fedsafe_hooks import (
     ConfigError,
@@ -15,6 +13,7 @@ from fedsafe_hooks import (
     Host,
     NoUpdate,
     Outcome,
+    SkipRound,
     State,
     Values,
 )
@@ -22,24 +21,22 @@ from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.config.reading import ConfigSource
 from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.engine.monitoring import tolerated
-from fedsafe_plugins.engine.reply_forms import SIGNS, as_sent
+from fedsafe_plugins.engine.reply_forms import SIGNS
 from fedsafe_plugins.engine.round import Judgement
-from fedsafe_plugins.engine.screening import capped_counts
 from fedsafe_plugins.engine.tensor_filter import tensors_in, with_other_entries
 from fedsafe_plugins.engine.well_formed import is_dense
+from fedsafe_plugins.hosting.handover import hand_over, with_sane_metrics
 from fedsafe_plugins.hosting.launcher.reports import report
-from fedsafe_plugins.hosting.metrics import is_count, sanitize_metrics
+from fedsafe_plugins.hosting.metrics import is_count
+from fedsafe_plugins.hosting.repairs import IntegerBuffers, count_overflows, repaired
 from fedsafe_plugins.hosting.replies import (
     Handover,
-    Mean,
     Original,
     Reply,
-    Survivors,
     as_update,
     unpack_evidence,
 )
 from fedsafe_plugins.hosting.side_state import SideState
-from fedsafe_plugins.models.state import cast_like
 from fedsafe_plugins.storage.codec import copy_values
 
 # Saved beside the optimiser's state.
@@ -107,7 +104,7 @@ class Session:
         self._toolkit, self._setup = toolkit or Toolkit(), setup
         self._enforcing = self.guard.config.enforcing
         self._running = self._has_model = self._resuming = self._ever_answered = False
-        self._integers: dict[str, Tensor] = {}
+        self._integers = IntegerBuffers()
         self._side_state = SideState()
         self._judging = False
         self._unjudged = 0
@@ -139,7 +136,7 @@ class Session:
         guard, interrupted = self.guard, self._running
         self.resumed_after, self._running, self._unsaved = 0, False, None
         self.started, self._start, self._earlier_ids = state is not None, None, None
-        self._note_integers(state or {})
+        self._integers.note(state or {})
         if self.host.problems:
             return state
         judgeable = state if state and self._can_judge(state) else None
@@ -148,7 +145,7 @@ class Session:
         checkpoint = guard.resume_point(self._setup)
         start = guard.initial_state(judgeable) if judgeable else checkpoint and checkpoint.state
         if start and start is not state:
-            self._note_integers(start)
+            self._integers.note(start)
             self._toolkit.set_model(start)
             self.started, self._start = True, start
         if checkpoint:
@@ -202,9 +199,9 @@ class Session:
         guarded, if it can't.
         """
         self.commit()
-        self._note_integers(state)
+        self._integers.note(state)
         self._running, self._sampled = True, sampled
-        self.sent = self._with_integers(state)
+        self.sent = self._integers.restored(state)
         self._judging = False
         with tolerated(self.guard.config):
             if problem:
@@ -222,9 +219,10 @@ class Session:
         if not self._judging or self.host.problems:
             return self._pass_through(step)
         replies, self._resuming = list(replies), False
-        received = self._side_state.screen([x for x in replies if isinstance(x, Reply)], self.sent)
+        received = [x for x in replies if isinstance(x, Reply)]
+        received = self._side_state.screen(received, self.sent, may_need=self.host.own_rule)
         if not self._enforcing:
-            received = [replace(x, state=self._with_integers(x.state)) for x in received]
+            received = [replace(x, state=self._integers.restored(x.state)) for x in received]
         updates = [as_update(reply, self.sent, not self.host.own_rule) for reply in received]
         errors = {x.client_id: x.reason for x in replies if isinstance(x, NoUpdate)}
         # A server may report a missing client under its own id.
@@ -237,7 +235,7 @@ class Session:
         else:
             state = self._monitor(judgement, step)
         self._has_model |= state is not None
-        model = self._with_integers(state or self.sent)
+        model = self._integers.restored(state or self.sent)
         outcome = self.guard.record(judgement, model, save=False)
         self._unsaved = model
         if not self.host.commits:
@@ -331,26 +329,34 @@ class Session:
         try:
             state = step(Original())
         except Exception:
-            self.guard.record(
-                judgement, save=False
-            )  # The verdicts may tell why the toolkit failed.
+            # The verdicts may tell why the toolkit failed.
+            self.guard.record(judgement, save=False)
             raise
         if state is not None and judgement.reviewers:
-            judgement.review_once(tensors_in(self._with_integers(state)))
+            judgement.review_once(tensors_in(self._integers.restored(state)))
         return state
 
     def _enforce(self, judgement: Judgement, replies: list[Reply], step: Step) -> State | None:
         toolkit, repeatable = self._toolkit, self.host.repeatable_step
         if not repeatable:
             judgement.review_aggregate(final=False)
-        before = copy_values(toolkit.get_optimizer()) if judgement.reviewers else {}
+        # An adaptive optimiser squares a change, which soon overflows in 16 bits.
+        halves = [k for k in judgement.layout.keys if self.sent[k].dtype is torch.float16]
+        before = copy_values(toolkit.get_optimizer()) if judgement.reviewers or halves else {}
         while not judgement.skip:
             outcome = judgement.for_toolkit(judgement.outcome())
-            if (stepped := step(self._hand_over(outcome, replies))) is None:
+            kept = self._with_sane_metrics([x for x in replies if x.id in outcome.shares])
+            if (stepped := step(hand_over(outcome, kept, replies, self.sent, self.guard))) is None:
                 return None
-            state = self._in_model_dtypes(stepped, outcome)
+            # Under central DP, only noised values may be published.
+            exact = None if self.host.central_dp else outcome
+            state = repaired(stepped, self.sent, self._integers, judgement.layout.excluded, exact)
             tensors = state if all(map(is_dense, state.values())) else tensors_in(state)
-            (judgement.review if repeatable else judgement.review_once)(tensors)
+            after = [[tensors.get(key) for key in halves], halves and toolkit.get_optimizer()]
+            if halves and count_overflows(after) > count_overflows(before):
+                judgement.reject(SkipRound("the server's step overflowed the range of float16"))
+            else:
+                (judgement.review if repeatable else judgement.review_once)(tensors)
             if (accepted := judgement.state) is not None:
                 accepted = state if accepted is tensors else with_other_entries(accepted, state)
                 if accepted is not stepped:
@@ -360,76 +366,9 @@ class Session:
             toolkit.set_optimizer(copy_values(before))
         return None
 
-    def _hand_over(self, outcome: Outcome, replies: list[Reply]) -> Handover:
-        kept = self._with_sane_metrics([reply for reply in replies if reply.id in outcome.shares])
-        # As in a plain run, a tensor that all clients keep to themselves drops out of the model.
-        shared = {k: old for k, old in self.sent.items() if any(k in x.state for x in kept)}
-        if not (self.host.own_rule or self.host.central_dp):
-            return Mean(cast_like(outcome.state, shared), kept, outcome)
-        form = self.guard.config.clients_send
-        updates = {update.client_id: update for update in outcome.survivors}
-        kept = [
-            replace(
-                x,
-                state=cast_like({**x.state, **as_sent(u.state, self.sent, form)}, shared),
-                count=_whole(u.num_examples),
-            )
-            for x in kept
-            for u in [updates[x.id]]
-        ]
-        if self.host.central_dp:
-            # The noise assumes that every sampled client counts. So a dropped reply becomes a zero
-            # update, which any client might have sent.
-            zero = replace(
-                kept[0],
-                state=as_sent(shared, shared, form),
-                count=median_low(x.count for x in kept),
-            )
-            by_id = {reply.id: reply for reply in kept}
-            kept = [
-                by_id.get(x.id) or replace(zero, id=x.id, native=x.native, side_state={})
-                for x in replies
-            ]
-        return Survivors(kept, outcome)
-
     def _with_sane_metrics(self, replies: Sequence[Reply]) -> list[Reply]:
-        counts = capped_counts(
-            [x.count or 1 for x in replies], self.guard.config.max_examples_ratio
-        )
-        metrics = sanitize_metrics([x.metrics for x in replies], self._toolkit.same_metrics)
-        return [
-            replace(reply, count=_whole(count), metrics=sane)
-            for reply, count, sane in zip(replies, counts, metrics, strict=True)
-        ]
-
-    def _in_model_dtypes(self, stepped: State, outcome: Outcome) -> State:
-        """Toolkits average integer buffers into floats, which would fail every reply next round."""
-        state = dict(self._with_integers(stepped))
-        if not self.host.central_dp:  # where only the noised values may be published
-            medians = {key: outcome.state[key] for key in self._integers if key in state}
-            state |= {key: x for key, x in medians.items() if not x.equal(state[key].to(x))}
-        state |= cast_like(state, self.sent)
-        return stepped if all(state[key] is stepped[key] for key in state) else OrderedDict(state)
-
-    def _note_integers(self, state: State) -> None:
-        for key, x in state.items() if isinstance(state, Mapping) else ():
-            if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
-                self._integers[key] = x
-
-    def _with_integers(self, state: State) -> State:
-        """A copy of a mapping, in which the buffers that were once integers are so again."""
-        if not isinstance(state, Mapping):
-            return state
-        rounded = {
-            key: new.round().to(old.dtype)
-            for key, old in self._integers.items()
-            if isinstance(new := state.get(key), Tensor) and new.is_floating_point()
-        }
-        return OrderedDict({**state, **rounded})
-
-
-def _whole(count: float) -> float:
-    return int(count) if count % 1 == 0 else count
+        ratio = self.guard.config.max_examples_ratio
+        return with_sane_metrics(replies, ratio, self._toolkit.same_metrics)
 
 
 def _counts(outcome: Outcome) -> dict[str, int]:

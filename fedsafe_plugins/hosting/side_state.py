@@ -21,13 +21,16 @@ class SideState:
     def __init__(self) -> None:
         self._forms: dict[str, Hashable] = {}
 
-    def screen(self, replies: Sequence[Reply], model: State) -> list[Reply]:
-        """Mark the replies whose side state can't be summed, and drop what only a few send."""
+    def screen(self, replies: Sequence[Reply], model: State, may_need: bool = True) -> list[Reply]:
+        """Mark the replies whose side state can't be summed, and drop what only a few send.
+
+        `may_need` says that the toolkit's rule may ask for a state that is shaped like the model.
+        """
         problems: dict[int, str] = {}
         usual = set()
         for name, holders in Counter(name for x in replies for name in x.side_state).items():
             forms = [_form(reply.side_state.get(name)) for reply in replies]
-            expected = (self._forms.get(name), _shapes(model))
+            expected = (self._forms.get(name), _shapes(model) if may_need else None)
             votes = Counter(form for form in forms if form is not None)
             form = max(votes, key=lambda x: (votes[x], *map(x.__eq__, expected)), default=None)
             if 2 * holders + (form is not None and form in expected) <= len(replies):

@@ -62,19 +62,31 @@ def running_statistics(state: State) -> list[str]:
 
 
 def never_negative(state: State) -> list[str]:
-    """The keys of batch norms' variances and counters, in torch's, Keras's or Flax's names."""
+    """The keys of batch norms' variances and counters, in torch's, Keras's or Flax's names.
+
+    Where tensors are only numbered, torch's are two equal vectors and then an integer counter.
+    """
     found = [key for key in state if key.endswith(_NEVER_NEGATIVE)]
     # A parameter that is merely called `var` may be a log variance.
     found += [key for key in state if key.endswith("var") and "batch_stats" in key]
-    for shape, run in groupby(filter(str.isdigit, state), lambda key: state[key].shape):
-        if len(keys := list(run)) >= 4 and len(shape) == 1:
-            found += [keys[-1]] if _is_batch_norm(*(state[key] for key in keys[-4:])) else []
+    numbered = [(key, state[key]) for key in state if key.isdigit()]
+    for (_, mean), (key, x), (_, count) in zip(numbered, numbered[1:], numbered[2:], strict=False):
+        counted = count.numel() == 1 and not count.is_floating_point()
+        found += [key] if counted and mean.shape == x.shape and _may_be_variance(x) else []
     return [key for key in found if state[key].numel() and not state[key].is_complex()]
 
 
-def _is_batch_norm(*vectors: Tensor) -> bool:
-    """Two layer norms are four vectors too, but there each scale follows or precedes a shift."""
-    if not all(vector.is_floating_point() and len(vector) for vector in vectors):
-        return False
-    scale, shift, _, variance = vectors
-    return bool(scale.mean() > 0 >= shift.min() and variance.min() >= 0 and variance.mean() > 0)
+def likely_variances(state: State) -> list[str]:
+    """Numbered tensors that stand where Keras puts a variance. Nobody is blamed on this guess."""
+    keys = [key for key in running_statistics(state) if key.isdigit()]
+    return [key for key in keys[1::2] if _may_be_variance(state[key])]
+
+
+def _may_be_variance(x: Tensor) -> bool:
+    # Rounding may have left a constant feature's variance just below 0.
+    return (
+        x.ndim == 1
+        and x.is_floating_point()
+        and len(x) > 0
+        and bool(x.mean() > -1e3 * x.min().clamp(max=0))
+    )

@@ -97,7 +97,7 @@ def test_under_central_noise_a_rejected_reply_counts_as_a_zero_update(run):
     assert weight == pytest.approx(14 / 5, abs=0.1)
 
 
-@pytest.mark.parametrize("defense", ["multi-krum", "median", "norm-clip"])
+@pytest.mark.parametrize("defense", ["auto", "multi-krum", "median", "norm-clip"])
 def test_a_defense_that_would_weaken_central_noise_is_refused(run, defense):
     with pytest.raises(ConfigError, match=f"{defense} would weaken differential privacy"):
         run("lone-server", OneValue(), defense, CENTRAL_DP)

@@ -3,10 +3,11 @@
 import fedml
 import pytest
 from fedml.simulation import SimulatorSingleProcess
+from torch.testing import assert_close
 
 import fedsafe_fedml
 from fedml_runs import Job
-from fedml_tasks import OneValue
+from fedml_tasks import Digits, OneValue
 from fedsafe_fedml import wire
 from fedsafe_plugins import MAX_EVIDENCE_BYTES, ConfigError, FedSafeError, Guard, unpack_evidence
 
@@ -73,6 +74,21 @@ def test_another_version_of_fedml_is_refused(monkeypatch):
 def test_unsupported_setups_are_refused(run, kind, settings, message):
     with pytest.raises(ConfigError, match=message):
         run(kind, OneValue(), "median", settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "defense", "settings"),
+    [
+        ("sp", "median", {"federated_optimizer": "SCAFFOLD", "initialize_all_clients": True}),
+        ("sp", "bulyan", {}),
+        ("silo", "median", {"enable_defense": True, "defense_type": "wise_median"}),
+    ],
+)
+def test_monitor_mode_runs_what_would_be_refused(run, kind, defense, settings):
+    settings = {"server_lr": 1.0, **settings}
+    task = Digits() if "federated_optimizer" in settings else OneValue()
+    watched = run(kind, task, {"defenses": defense, "mode": "monitor"}, settings)
+    assert_close(watched, run(kind, task, settings=settings), rtol=0, atol=0)
 
 
 def test_an_algorithm_flow_is_refused():

@@ -31,7 +31,8 @@ def simulate(rounds):
 
     @server.main()
     def main(grid, context):
-        config = {"output_dir": sys.argv[1], "resume": True, "drill": "ipma"}
+        drill = {"attack": "ipma", "clients": [3]}  # a partition, since node ids are random
+        config = {"output_dir": sys.argv[1], "resume": True, "drill": drill}
         strategy = fedsafe_flower.defend(FedAvg(min_train_nodes=NODES, fraction_evaluate=0), config)
         strategy.start(grid, ArrayRecord([np.zeros(500)]), rounds)
 

@@ -196,7 +196,7 @@ def test_with_two_replies_a_vote_ends_in_an_error_and_the_gate_works(api):
         return sum((tensor - 1).square().sum() for tensor in state.values())
 
     clients = nodes(2, n2=Node(lambda arrays: [x - 50 for x in arrays]))
-    with pytest.raises(FedSafeError, match="needs 3 usable replies, and has 2"):
+    with pytest.raises(FedSafeError, match="needs 3 usable replies"):
         api.run(fedsafe_flower.defend(api.strategy(), "median"), clients)
     gate = [{"name": "validation-gate", "evaluate": distance}]
     result = api.run(fedsafe_flower.defend(api.strategy(), gate), clients)

@@ -118,6 +118,13 @@ def test_init_keeps_private_files_out_and_points_at_the_originals(tmp_path, name
     assert fedsafe("init", app, "--config", app / name)[1].startswith("Nothing to change.")
 
 
+def test_init_takes_the_readmes_trial_config(tmp_path):
+    app = make_app(tmp_path)
+    assert fedsafe("init", app, "--config", "{mode: monitor, output_dir: runs/trial}")[0] == 0
+    assert problems(app) == []
+    assert "runs/trial" in (app / "pyproject.toml").read_text()
+
+
 def test_a_config_with_nothing_private_stays_in_the_bundle_until_it_gets_a_secret(tmp_path):
     app = make_app(tmp_path, files={"guard.toml": 'defenses = "median"\nseed = 0\n'})
     fedsafe("init", app, "--config", app / "guard.toml")

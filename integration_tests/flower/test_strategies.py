@@ -111,7 +111,7 @@ def test_clipping_takes_effect(run):
 
 
 def test_a_listed_rule_is_applied_or_refused(run):
-    near, far = (nodes(9, n1=Node(lambda xs, by=by: [x - by for x in xs])) for by in (5, 5000))
+    near, far = (nodes(9, n1=Node(lambda xs, by=by: [x - by for x in xs])) for by in (5, 500))
     if run.kind in MEANS:
         assert same(run("median", near), run("median", far))
         assert not same(run("median", near), run([], near), atol=0.01)

@@ -47,6 +47,12 @@ def test_history_is_not_attached_to_other_clients(run, tmp_path):
         run(config, num_clients=5)
 
 
+def test_only_the_main_rank_writes(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    run({"output_dir": tmp_path / "guard"}, num_rounds=1)
+    assert not (tmp_path / "guard").exists()
+
+
 def test_a_drill_is_caught(run, tmp_path):
     drill = {"attack": "ipma", "clients": [1]}
     run({"drill": drill, "output_dir": tmp_path}, num_clients=5, sample_clients=5, num_rounds=1)

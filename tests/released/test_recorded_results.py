@@ -13,8 +13,9 @@ from released import FOLDER, written_by_release
 
 RECORDED = FOLDER / "0.1.0/recorded/results.json"
 
-# Bulyan skipped this round, in which one of its seven clients is rejected. It is now applied.
-CHANGED_IN_ROUND = {"bulyan": 4}
+# The first round in which the release was at fault. Bulyan skipped a round for a rejected client,
+# and FoolsGold flagged everybody but the attacker.
+CHANGED_IN_ROUND = {"bulyan": 4, "foolsgold": 1}
 
 
 def play(name, folder):

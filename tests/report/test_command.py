@@ -40,6 +40,7 @@ def test_totals(tmp_path):
         "last_round": 5,
         "last_time": "2026-01-02T03:04:05+00:00",
         "monitored_rounds": 2,
+        "notes": [],
         "replaced_rounds": 0,
         "defenses": ["fence", "operator"],
         "replies": {"judged": 8, "rejected": 1, "lost": 2, "idle": 1, "flagged": 6, "excluded": 2},

@@ -130,6 +130,11 @@ def test_scores_reasons_and_skips(show):
     expect(page.locator("#client-charts h3")).to_have_count(0)
 
 
+def test_a_rounds_notes_are_shown_as_text(show):
+    page = show([record(1, {"a": verdict()}) | {"notes": ["<b>krum</b> was left out"]}])
+    expect(page.locator("#notes td")).to_have_text(["1", "<b>krum</b> was left out"])
+
+
 def test_a_drill_comes_first(show):
     page = show(drill())
     assert page.title().startswith("DRILL")

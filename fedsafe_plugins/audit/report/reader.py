@@ -44,6 +44,7 @@ class RoundFacts(NamedTuple):
     mode: str
     skip_reason: str | None
     seconds: float
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,12 @@ def _parse(record: LoggedRound, place: int, ids: dict[str, int], notes: dict[Not
                 (row, score["weight"], score.get("value", nan), score.get("threshold", nan))
             )
     facts = RoundFacts(
-        record["round"], record["time"], record["mode"], record["skip_reason"], record["seconds"]
+        record["round"],
+        record["time"],
+        record["mode"],
+        record["skip_reason"],
+        record["seconds"],
+        record.get("notes", []),
     )
     columns = {name: np.array(numbers, np.float64) for name, numbers in scores.items()}
     return _Parsed(facts, np.array(rows, _VERDICT), columns)

@@ -39,6 +39,13 @@ class Skip(TypedDict):
     reason: str
 
 
+class Note(TypedDict):
+    """Something about a round as a whole, such as a defense that it went without."""
+
+    round: int
+    note: str
+
+
 @dataclass(frozen=True)
 class Summary:
     """A run in numbers, with the most distrusted client first."""
@@ -53,6 +60,7 @@ class Summary:
     replies: dict[str, int]
     flagged_clients: int
     skipped: list[Skip]
+    notes: list[Note]
     seconds: dict[str, float]
     drill: dict[str, int] | None
     clients: list[ClientTotals]
@@ -86,6 +94,7 @@ def summarise(run: RunLog) -> Summary:
             for round in run.rounds
             if round.skip_reason is not None
         ],
+        notes=[{"round": x.number, "note": note} for x in run.rounds for note in x.notes],
         seconds={"total": sum(seconds), "median": median(seconds), "max": max(seconds)},
         drill=drill if drill["drilled"] else None,
         clients=clients,

@@ -51,6 +51,11 @@ def _lines(summary: Summary) -> Iterator[str]:
     if parts:
         yield f"{', and '.join(parts)}:"
         yield from _some(summary.skipped, _skipped, MAX_LISTED)
+    if summary.notes:
+        yield "Notes:"
+        yield from _some(
+            summary.notes, lambda x: f"round {x['round']}: {shortened(x['note'])}", MAX_LISTED
+        )
 
 
 def _some(items: Sequence[_Item], line: Callable[[_Item], str], limit: int) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from fedsafe_hooks import (
     Changes,
@@ -86,24 +87,24 @@ class FedRace(ReadsHead):
     @hookimpl
     def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
         head = self.judged_head(round.layout)
-        if self.rule == "hardened":
-            return score(changes, changes.once(self._read_layers), head, memory)
-        return _vote(changes, head, round.generator)
+        if self.rule == "paper":
+            if evidence := stack_evidence(changes):
+                return _vote(changes, evidence, head, round.generator)
+            # Otherwise a client could switch the defense off by withholding its evidence.
+            logger.warning(
+                "fedsafe: no class was reported by %d clients, which `rule: paper` needs, so "
+                "fedrace judged this round by its hardened rule.",
+                LEAST_HOLDERS,
+            )
+        return score(changes, changes.once(self._read_layers), head, memory)
 
     def _read_layers(self, changes: Changes) -> LayerChanges:
         return LayerChanges(changes, self.judged_head(changes.layout))
 
 
-def _vote(changes: Changes, head: Head, generator: torch.Generator) -> Scores:
-    evidence = stack_evidence(changes)
-    if evidence is None:
-        logger.warning(
-            "fedsafe: fedrace judged nobody in this round, because no class was reported by %d "
-            "clients. Have every client send its class representations, sample more clients per "
-            "round, or use `rule: hardened`.",
-            LEAST_HOLDERS,
-        )
-        return dict.fromkeys(changes.ids, Score(1.0, "too few clients reported the same class"))
+def _vote(
+    changes: Changes, evidence: tuple[Tensor, Tensor], head: Head, generator: torch.Generator
+) -> Scores:
     # Subsets are of the clients that have something to show; every client is judged.
     subsets = paper_rule.draw_subsets(len(evidence[0]), generator)
     heads = head.read([update.state for update in changes.updates], changes.layout)

@@ -28,7 +28,9 @@ def class_representations(model: nn.Module, batches: Iterable[Any]) -> dict[str,
     sums = torch.zeros(())
     with torch.no_grad(), borrowed(model), _watching_linears(model) as last:
         for inputs, labels in labelled(batches, next(model.parameters()).device):
-            run(model, inputs)
+            output = run(model, inputs)
+            if last and last["input"].ndim == 3 and hasattr(output, "logits"):
+                last["input"] = _pooled(last["input"], last["output"], output.logits)
             if not last or last["input"].shape[:-1] != labels.shape:
                 raise FedSafeError(
                     "FedRACE needs a classifier that ends in an nn.Linear, "
@@ -88,16 +90,24 @@ def stack_evidence(changes: Changes) -> tuple[Tensor, Tensor] | None:
     return (representations, has_class) if has_class.any() else None
 
 
+def _pooled(features: Tensor, scores: Tensor, logits: Tensor) -> Tensor:
+    """A decoder's classifier scores every token, and returns one token's scores as its logits."""
+    if logits.ndim != 2:
+        return features
+    tokens = (scores - logits[:, None]).abs().sum(dim=2).argmin(dim=1)
+    return features[torch.arange(len(tokens), device=tokens.device), tokens]
+
+
 @contextmanager
 def _watching_linears(model: nn.Module) -> Iterator[dict[str, Any]]:
-    """Keep the last linear layer that ran, with its input."""
+    """Keep the last linear layer that ran, with its input and output."""
     last: dict[str, Any] = {}
 
-    def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        last.update(layer=layer, input=inputs[0])
+    def keep(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        last.update(layer=layer, input=inputs[0], output=output)
 
     with ExitStack() as hooks:
         for module in model.modules():
             if isinstance(module, nn.Linear):
-                hooks.enter_context(module.register_forward_pre_hook(keep))
+                hooks.enter_context(module.register_forward_hook(keep))
         yield last
