@@ -107,7 +107,8 @@ class _Run:
 
     def make_trainer(self, original: Callable[..., Any], call: Call) -> Any:
         if self._instructions is None:
-            device = call.training_args.device  # An unquantised model is still on the CPU.
+            # An unquantised model is still on the CPU. A fork's factory may lack these arguments.
+            device = getattr(getattr(call, "training_args", None), "device", None)
             self._describe(
                 call.fed_args,
                 model=call.model,

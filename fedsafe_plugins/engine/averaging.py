@@ -97,8 +97,8 @@ class WeightedChanges:
         # 16-bit floats are summed in 32, and every kind of integer can be sorted as int64.
         floating = old.is_floating_point() or old.is_complex()
         dtype = torch.promote_types(old.dtype, torch.float32) if floating else torch.int64
-        sent = [update.state[key].detach().to(old.device, dtype) for update in self.changes.updates]
-        return _real(torch.stack(sent))
+        sent = [update.state[key].to(old.device, dtype) for update in self.changes.updates]
+        return _real(torch.stack(sent).detach())
 
     def _mean(self, sent: Tensor) -> Tensor:
         return torch.tensordot(self.shares.to(sent.dtype).to(sent.device), sent, dims=1)

@@ -174,17 +174,19 @@ def _absurd_in_excluded(changes: Changes) -> dict[str, str]:
 
 def _negative(changes: Changes) -> dict[str, str]:
     """One negative variance makes every output of the model NaN."""
-    layout, problems = changes.layout, {}
-    if not (keys := never_negative(layout.global_state)):
+    old, problems = changes.layout.global_state, {}
+    if not (keys := never_negative(old)):
         return {}
+    layout = Layout(old, keys)
 
     def joined(state: State) -> Tensor:
-        return torch.cat([state[key].ravel().to(layout.device, layout.dtype) for key in keys])
+        # Layout.flatten would make two more calls for each of a deep network's many vectors.
+        return torch.cat([x if x.ndim == 1 else x.ravel() for x in layout.tensors(state)])
 
     # Nobody is blamed for a value that the server sent.
-    lowest = joined(layout.global_state).clamp(max=0)
+    lowest = joined(old).clamp(max=0)
     for update in changes.updates:
         if (joined(update.state) < lowest).any():
-            key = min(keys, key=lambda key: float(update.state[key].float().min()))
-            problems[update.client_id] = f"{key!r} holds a negative variance or count"
+            key = min(keys, key=lambda key: float(update.state[key].min()))
+            problems[update.client_id] = f"{key!r} holds a negative variance"
     return problems

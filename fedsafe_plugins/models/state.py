@@ -9,7 +9,7 @@ from torch import Tensor
 from fedsafe_hooks import ConfigError, State
 from fedsafe_plugins.models.llm.lora import plain_key
 
-_NEVER_NEGATIVE = ("running_var", "num_batches_tracked", "moving_variance", "moving_variance:0")
+_NEVER_NEGATIVE = ("running_var", "moving_variance", "moving_variance:0")
 
 
 def cast_like(state: State, like: State, copy: bool = False) -> OrderedDict[str, Tensor]:
@@ -62,7 +62,7 @@ def running_statistics(state: State) -> list[str]:
 
 
 def never_negative(state: State) -> list[str]:
-    """The keys of batch norms' variances and counters, in torch's, Keras's or Flax's names.
+    """The keys of batch norms' variances, in torch's, Keras's or Flax's names.
 
     Where tensors are only numbered, torch's are two equal vectors and then an integer counter.
     """
@@ -73,7 +73,7 @@ def never_negative(state: State) -> list[str]:
     for (_, mean), (key, x), (_, count) in zip(numbered, numbered[1:], numbered[2:], strict=False):
         counted = count.numel() == 1 and not count.is_floating_point()
         found += [key] if counted and mean.shape == x.shape and _may_be_variance(x) else []
-    return [key for key in found if state[key].numel() and not state[key].is_complex()]
+    return [key for key in found if state[key].numel() and state[key].is_floating_point()]
 
 
 def likely_variances(state: State) -> list[str]:
@@ -84,9 +84,7 @@ def likely_variances(state: State) -> list[str]:
 
 def _may_be_variance(x: Tensor) -> bool:
     # Rounding may have left a constant feature's variance just below 0.
-    return (
-        x.ndim == 1
-        and x.is_floating_point()
-        and len(x) > 0
-        and bool(x.mean() > -1e3 * x.min().clamp(max=0))
-    )
+    if x.ndim != 1 or not (x.is_floating_point() and len(x)):
+        return False
+    lowest = x.min().item()
+    return lowest > 0 or x.mean().item() > -1e3 * lowest

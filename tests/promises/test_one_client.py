@@ -73,14 +73,16 @@ def attack(stack, seed):
 @pytest.mark.parametrize("stack", STACKS)
 def test_the_model_stays_valid_and_the_run_goes_on(stack):
     for seed in range(TRIES):
-        federation, hostile, outcomes, _ = attack(stack, seed)
+        federation, hostile, outcomes, copied = attack(stack, seed)
         for outcome in outcomes:
             assert all(x.isfinite().all() for x in outcome.state.values()), seed
             assert outcome.state["1.running_var"].min() >= 0, seed
             assert 0 <= outcome.state["1.num_batches_tracked"] <= ROUNDS, seed
             assert math.isfinite(federation.loss(outcome.state)), seed
             # The gate exists to keep a harmful round's model out.
-            assert not outcome.skipped or "gate" in outcome.skip_reason, (seed, outcome.skip_reason)
+            # Of two equal replies and no other, neither can be told to be the original.
+            twins = copied.get(outcome.number) and len(federation.ids) == 2
+            assert not outcome.skipped or twins or "gate" in outcome.skip_reason, seed
             others = (x for id_, x in outcome.verdicts.items() if id_ != hostile)
             assert all(verdict.status == "judged" for verdict in others), seed
 

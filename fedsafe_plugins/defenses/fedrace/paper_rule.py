@@ -1,5 +1,7 @@
 """FedRACE's detection as published (sections 4.2 and 4.3)."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -43,10 +45,13 @@ def residuals_by_subset(
     round's median stands in.
     """
     has_class = evidence[1]
-    overall, known = median_representations(*evidence, torch.arange(len(has_class))[None])
+    known = has_class.any(dim=0, keepdim=True)
+    overall = cache(lambda: median_representations(*evidence, torch.arange(len(has_class))[None]))
     residuals = []
     for subset in subsets.split(1):
         medians, _ = median_representations(*evidence, subset)
         enough = has_class[subset].sum(dim=1) >= LEAST_HOLDERS
-        residuals.append(client_residuals(*heads, medians.where(enough[..., None], overall), known))
+        if (known & ~enough).any():
+            medians = medians.where(enough[..., None], overall()[0])
+        residuals.append(client_residuals(*heads, medians, known))
     return torch.cat(residuals)
