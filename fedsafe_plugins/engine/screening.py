@@ -101,14 +101,14 @@ def capped_counts(counts: Sequence[float], ratio: float | None) -> list[float]:
     return [min(count, cap) for count in counts]
 
 
-def length(tensor: Tensor) -> float:
-    """The length of a tensor's finite values, in a precision that can't overflow."""
+def length(tensor: Tensor, only_finite: bool = True) -> float:
+    """The length of a tensor's values, in a precision that can't overflow."""
     quick = torch.linalg.vector_norm(tensor.detach()) if tensor.dtype is torch.float32 else math.inf
     if math.isfinite(quick):
         return float(quick)
     values = tensor.detach().cpu()
     values = (values.abs() if values.is_complex() else values).double()
-    return float(values.nan_to_num(0, 0, 0).norm())
+    return float((values.nan_to_num(0, 0, 0) if only_finite else values).norm())
 
 
 def _mean_is_sound(changes: Changes, ratio: float | None) -> bool:

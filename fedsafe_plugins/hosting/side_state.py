@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fedsafe_hooks import State
 from fedsafe_plugins.engine.screening import beyond_the_others, length
-from fedsafe_plugins.engine.well_formed import first_non_finite, is_dense
+from fedsafe_plugins.engine.well_formed import is_dense
 from fedsafe_plugins.hosting.replies import Reply
 
 
@@ -29,7 +29,7 @@ class SideState:
         problems: dict[int, str] = {}
         usual = set()
         for name, holders in Counter(name for x in replies for name in x.side_state).items():
-            forms = [_form(reply.side_state.get(name)) for reply in replies]
+            forms, lengths = zip(*(_measure(x.side_state.get(name)) for x in replies), strict=True)
             expected = (self._forms.get(name), _shapes(model) if may_need else None)
             votes = Counter(form for form in forms if form is not None)
             form = max(votes, key=lambda x: (votes[x], *map(x.__eq__, expected)), default=None)
@@ -41,8 +41,7 @@ class SideState:
                 if own is None or own != form:
                     problems[i] = f"its {reprlib.repr(name)} is missing, misshapen or not finite"
             sound = [i for i, own in enumerate(forms) if own is not None and own == form]
-            sizes = [_length(replies[i].side_state[name]) for i in sound]
-            for i in beyond_the_others(sizes):
+            for i in beyond_the_others([lengths[i] for i in sound]):
                 problems[sound[i]] = f"its {reprlib.repr(name)} is thousands of times the others'"
         return [
             replace(
@@ -56,14 +55,12 @@ class SideState:
         ]
 
 
-def _form(state: object) -> Hashable:
-    """What side states must share to be summed. None if this one can't be."""
-    usable = isinstance(state, Mapping) and all(map(is_dense, state.values()))
-    return _shapes(state) if usable and first_non_finite(state) is None else None  # type: ignore[arg-type]
-
-
-def _length(state: State) -> float:
-    return math.hypot(*map(length, state.values()))
+def _measure(state: object) -> tuple[Hashable, float]:
+    """What side states must share to be summed, or None if this one can't be, and its length."""
+    if not (isinstance(state, Mapping) and all(map(is_dense, state.values()))):
+        return None, math.nan
+    size = math.hypot(*(length(x, only_finite=False) for x in state.values()))
+    return _shapes(state) if math.isfinite(size) else None, size
 
 
 def _shapes(state: State) -> Hashable:
