@@ -19,8 +19,11 @@ from fedsafe_plugins import (
     Guard,
     Host,
     Layout,
+    Needs,
+    Plugin,
     Training,
     answer_question,
+    hookimpl,
     record_evidence,
 )
 from fedsafe_plugins.loading.entry_points import installed_names
@@ -254,3 +257,26 @@ def test_the_stand_in_computes_and_leaves_nothing_behind():
         assert result.cpu().numpy().tolist() == [8, 6]
     assert result.is_cpu
     assert torch.Generator is generator
+
+
+def test_a_model_that_a_toolkit_parks_on_the_cpu_is_lent_on_its_device():
+    moves = []
+
+    class Parked(nn.Linear):
+        def to(self, device):
+            moves.append(str(device))
+            return self
+
+    class Looks(Plugin):
+        @property
+        def needs(self):
+            return Needs(server_model=True)
+
+        @hookimpl
+        def score_clients(self):
+            moves.append("judged")
+
+    state, guard = copy_state(model := Parked(2, 2)), Guard.from_config([Looks()])
+    guard.attach(Host(model=model, device="cuda:1"))
+    guard.run_round(state, [ClientUpdate("a", state, 1)])
+    assert moves[-3:] == ["cuda:1", "judged", "cpu"]

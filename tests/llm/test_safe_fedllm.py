@@ -103,6 +103,19 @@ def test_eq_11_skips_below_a_mean_factor_of_a_fifth():
     assert len(skipped.flagged) == 14
 
 
+def test_eq_11_aggregates_a_round_in_which_every_factor_is_below_a_half():
+    run = guard(rule="paper")
+    for change in (UNSURE, BAD):
+        outcome = run.run_round(START, [reply(id_, change) for id_ in "ab"])
+    assert outcome.verdicts["a"].weight == pytest.approx((DOUBTED + CONDEMNED) / 2, abs=1e-6)
+    assert outcome.state[B].ravel().tolist() == BAD
+
+
+def test_a_scaled_update_that_the_probe_passes_is_limited():
+    replies = [reply("a", GOOD), reply("b", GOOD), reply("c", [-500.0, 0.0])]
+    assert guard().run_round(START, replies).state[B][0].item() == pytest.approx(-7 / 3)
+
+
 def test_eq_12_weighs_by_examples_times_factor():
     replies = [reply("a", GOOD, count=10), reply("b", BAD, count=30)]
     outcome = guard(rule="paper").run_round(START, replies)
