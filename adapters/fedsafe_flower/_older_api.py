@@ -143,7 +143,9 @@ class OlderApi(InPlace):
             self.session.work_around(lambda: setattr(core, "momentum_vector", zeros))
         result = self.session.aggregate(received, step)
         if self._clients_start and server_round == 1:
-            self._require_shared_start([reply.state for reply in received])
+            self.session.work_around(
+                lambda: self._require_shared_start([x.state for x in received])
+            )
         if result.state is not stepped:
             parameters = None if result.state is None else _parameters(result.state)
         if server_round == seams.last_round():
@@ -155,7 +157,7 @@ class OlderApi(InPlace):
             [getattr(x, "shape", None) for x in s.values()] for s in (self.session.sent, *states)
         ]
         misfits = sum(each != shapes[0] for each in shapes)
-        if self.fedsafe_guard.config.enforcing and 2 * misfits > len(states):
+        if 2 * misfits > len(states):
             raise ConfigError(
                 "Flower took the first model from one client, and most others have another model. "
                 "Give the strategy initial_parameters, or set start_from."
