@@ -81,6 +81,8 @@ class Traits:
             self.core.current_arrays = record_of(state)
         elif is_a(self.core, "FedAvgM"):
             self.core.initial_parameters = ndarrays_to_parameters(_arrays(list(state.values())))
+        elif is_a(self.core, "FedOpt") and hasattr(self.core, "current_arrays"):
+            self.core.current_arrays = dict(zip(state, _arrays(list(state.values())), strict=True))
         elif "current_weights" in _kept(self.core):
             self.core.current_weights = _arrays(list(state.values()))
 

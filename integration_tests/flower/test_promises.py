@@ -62,7 +62,7 @@ def test_fedavg_cannot_take_differences(api):
     [
         (SendsSubModels, nodes(), {}),
         (AppliesGradients, DIFFERENCES, {}),
-        (message_api.module.FedMedian, nodes(), {"defenses": "krum"}),
+        (lambda: message_api.strategy("FedMedian"), nodes(), {"defenses": "krum"}),
         (message_api.module.FedAvg, nodes(2), {"defenses": "bulyan"}),
         (message_api.module.FedAvg, nodes(), {"defenses": "fedrace,flshield"}),
         (message_api.module.FedAvg, nodes(n1=Node(lambda x: [a * np.nan for a in x])), {}),
@@ -97,11 +97,11 @@ def test_start_from_applies_without_initial_parameters(tmp_path):
 
 @pytest.mark.parametrize("kind", ["FedAdam", "FedYogi", "FedAdagrad"])
 def test_an_adaptive_server_keeps_variances_positive(api, kind):
-    start = [np.full(4, x, np.float32) for x in (1, 0, 0, 0.05)] + [np.array(0)]
+    start = [np.full(4, x, np.float32) for x in (1, 0, 0, 0.05)] + [np.array([0])]
 
     class Shrinks(Node):
         def train(self, node_id, arrays):
-            self.tamper = lambda _: [*arrays[:3], np.full(4, 0.01, np.float32), np.array(1)]
+            self.tamper = lambda _: [*arrays[:3], np.full(4, 0.01, np.float32), np.array([1])]
             return super().train(node_id, START)
 
     clients = {i: Shrinks() for i in range(1, 4)}

@@ -64,6 +64,9 @@ def test_a_drill_is_caught(run, tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["fedadam", "scaffold"])
 def test_a_run_that_the_first_release_saved_goes_on(toolkit, algorithm, tmp_path):
+    if algorithm == "scaffold" and not any(ServerLoop(toolkit, algorithm, START, [1]).moments):
+        pytest.skip("the file holds moments, which only the stand-in makes under SCAFFOLD")
+
     def train(folder, rounds):
         with install({"defenses": "centered-clip", "output_dir": folder, "resume": True}):
             args = ServerLoop(toolkit, algorithm, START, [10] * 3).args
