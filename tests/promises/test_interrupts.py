@@ -3,44 +3,14 @@
 import json
 import os
 import random
-import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
 
+from mishaps import interrupted_at
 from small_federation import ROUNDS, STACKS, Federation, fewest_clients
 
 TRIES = int(os.environ.get("FEDSAFE_TEST_TRIES", 2))
-
-
-class Interrupt(KeyboardInterrupt):
-    pass
-
-
-@contextmanager
-def interrupted_at(last):
-    """Raise on reaching that line of the product's code. Yields the lines that have run."""
-    lines = []
-
-    def trace(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith("fedsafe_"):
-            return None
-        if event == "line":
-            lines.append((frame.f_code.co_filename, frame.f_lineno))
-            if len(lines) == last:
-                raise Interrupt
-        return trace
-
-    earlier = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield lines
-    except Interrupt:
-        pass
-    finally:
-        sys.settrace(earlier)
-        torch.set_grad_enabled(True)
 
 
 def train(federation, guard):
