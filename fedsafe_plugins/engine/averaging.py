@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsafe_hooks import Changes, ClientUpdate
-from fedsafe_plugins.models.state import likely_variances, never_negative
+from fedsafe_plugins.models.state import likely_variances, never_negative, wide_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +94,7 @@ class WeightedChanges:
 
     def _stack(self, key: str) -> Tensor:
         old = self.changes.layout.global_state[key]
-        # 16-bit floats are summed in 32, and every kind of integer can be sorted as int64.
-        floating = old.is_floating_point() or old.is_complex()
-        dtype = torch.promote_types(old.dtype, torch.float32) if floating else torch.int64
+        dtype = wide_dtype(old)
         sent = [update.state[key].to(old.device, dtype) for update in self.changes.updates]
         return _real(torch.stack(sent).detach())
 

@@ -7,6 +7,7 @@ import torch
 
 from fedsafe_hooks import State
 from fedsafe_plugins.engine.well_formed import is_dense
+from fedsafe_plugins.models.state import wide_dtype
 
 # A gradient is judged as the step that it would give at a learning rate of 1.
 SIGNS = {"differences": 1, "gradients": -1}
@@ -32,11 +33,9 @@ def as_sent(state: State, global_state: State, form: str | None) -> State:
 def _add(old: Any, step: Any, sign: int) -> Any:
     if not _adds(old, step):
         return step
-    # In 16 bits the sum would round a small step away.
-    wide = torch.promote_types(old.dtype, torch.float32) if old.is_floating_point() else torch.int64
-    wide = old.dtype if old.is_complex() else wide
     if step.is_floating_point() != old.is_floating_point() or step.is_complex() != old.is_complex():
         return step
+    wide = wide_dtype(old)  # In 16 bits the sum would round a small step away.
     return torch.add(old.detach().to(wide), step.to(old.device, wide), alpha=sign)
 
 

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, State
@@ -23,6 +24,12 @@ def _cast(new: Any, old: Any, copy: bool) -> Any:
     if not (isinstance(new, Tensor) and isinstance(old, Tensor)):
         return new
     return new.to(old.device, old.dtype, copy=copy)
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    """The type to calculate in: at least 32 bits for floats, and int64 for every integer."""
+    floating = tensor.is_floating_point() or tensor.is_complex()
+    return torch.promote_types(tensor.dtype, torch.float32) if floating else torch.int64
 
 
 def model_keys(state: State, own: State) -> dict[str, str]:
