@@ -71,7 +71,7 @@ class Federation:
         }
 
 
-# These two read LoRA adapters, and get the conformance kit's hostile replies in their own tests.
+# These two read LoRA adapters, and are tested in promises/test_lora_defenses.py.
 _FOR_LORA = {"live-probe", "safe-fedllm"}
 STACKS = {
     "screening": [],
