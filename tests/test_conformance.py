@@ -14,6 +14,7 @@ from fedsafe_plugins.testing.trial import classifier_clients
 
 # They read LoRA adapters, and are checked in llm/test_lora_conformance.py.
 FOR_LORA = {"live-probe", "safe-fedllm"}
+UNRELATED = 3 * torch.randn(30, 6, generator=torch.Generator().manual_seed(0))
 
 
 def server_training(state):
@@ -25,10 +26,11 @@ def server_training(state):
         *(
             name
             for name in installed_names()
-            if name not in {*FOR_LORA, "fltrust", "validation-gate"}
+            if name not in {*FOR_LORA, "backdoor-indicator", "fltrust", "validation-gate"}
         ),
         {"name": "validation-gate", "evaluate": lambda state: state["0.bias"].float().norm() + 1},
         {"name": "fltrust", "train": server_training},
+        {"name": "backdoor-indicator", "inputs": UNRELATED, "steps": 3, "learning_rate": 0.1},
         {"name": "fedrace", "rule": "paper"},
     ]
 )

@@ -77,6 +77,8 @@ def config_of(name, device, folder):
         config["exclude"] = list(Normalised.excluded)
     if name == "fltrust":
         config["defenses"][0]["train"] = clean_training
+    if name == "backdoor-indicator":
+        config["server"]["model"] = Normalised().model().to(device)
     if name == "flame":  # each kind of device draws other noise from the same seed
         config["defenses"][0]["noise"] = 1e-7
     if name == "live-probe":

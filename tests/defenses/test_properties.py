@@ -25,8 +25,12 @@ ROBUST = [
     "flame",
     "dnc",
 ]
+# They compare changes with the global model, so its size and position matter to them.
+MODEL_BOUND = ["alignins", "multi-metrics"]
 RULES = [
     *ROBUST,
+    *MODEL_BOUND,
+    "rlr",
     "foolsgold",
     "flair",
     "fedrola",
@@ -48,7 +52,7 @@ def test_the_order_of_arrival_makes_no_difference(config, rows):
     assert all(outcome.verdicts[id_].reasons for id_ in outcome.flagged)
 
 
-@pytest.mark.parametrize("config", [*ROBUST, "foolsgold", "flair", "fedrola"])
+@pytest.mark.parametrize("config", [*ROBUST, "foolsgold", "rlr", "flair", "fedrola"])
 @seeded
 @given(rows=rounds)
 def test_neither_the_unit_nor_the_global_model_matters(config, rows):
@@ -57,7 +61,7 @@ def test_neither_the_unit_nor_the_global_model_matters(config, rows):
     assert_allclose(play(config, rows, start=64.0)[0], change, atol=1e-5)
 
 
-@pytest.mark.parametrize("config", ROBUST)
+@pytest.mark.parametrize("config", [*ROBUST, *MODEL_BOUND])
 @seeded
 @given(rows=rounds, exponent=st.integers(2, 16))
 def test_one_attacker_cannot_pull_the_result_far(config, rows, exponent):
@@ -75,7 +79,7 @@ def test_zeros_twins_and_extremes_give_a_finite_model(config, values):
         assert np.isfinite(play(guard, rows)[0]).all()
 
 
-@pytest.mark.parametrize("config", [name for name in ROBUST if name != "flame"])
+@pytest.mark.parametrize("config", [x for x in [*ROBUST, *MODEL_BOUND, "rlr"] if x != "flame"])
 def test_agreeing_clients_get_what_they_agree_on(config):
     rows = draw(1).repeat(8, axis=0)
     assert_allclose(play(config, rows)[0], rows[0], atol=1e-6)

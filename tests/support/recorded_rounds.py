@@ -117,6 +117,14 @@ def server_training(state):
     return {key: tensor + change[key] for key, tensor in state.items()}
 
 
+def server_model():
+    return Classifier().model()
+
+
+def server_batches():
+    return Classifier().batches(len(Classifier.counts))
+
+
 class Lora(Classifier):
     """The same faults, on changes from real LoRA training. Slot 5 trains on spoilers."""
 
@@ -175,6 +183,7 @@ class Case:
     options: dict = field(default_factory=dict)
     """A callable value is called when the config is made."""
     expected: float | None = None
+    server: dict | None = None
 
     def __getattr__(self, name):
         """`counts`, `rounds`, `model()` and `batches(slot)` are the script's."""
@@ -185,7 +194,8 @@ class Case:
             key: value() if callable(value) else value for key, value in self.options.items()
         }
         defenses = [{"name": self.defense, **options}] if self.defense else []
-        return {"defenses": defenses, "output_dir": str(folder), "seed": 7}
+        lent = {"server": dict(self.server)} if self.server else {}
+        return {"defenses": defenses, "output_dir": str(folder), "seed": 7, **lent}
 
     def needs(self, folder):
         plugins = Guard.from_config(self.config(folder)).defenses
@@ -254,6 +264,12 @@ _LORA = Lora()
 _NOT_DEFAULT = [
     Case(Classifier(), "validation-gate", {"evaluate": "recorded_rounds:first_tensors_size"}),
     Case(Classifier(), "fltrust", {"train": "recorded_rounds:server_training"}),
+    Case(
+        Classifier(),
+        "backdoor-indicator",
+        {"size": 30, "steps": 5, "learning_rate": 0.05},
+        server={"model": "recorded_rounds:server_model", "data": "recorded_rounds:server_batches"},
+    ),
     Case(_LORA, "safe-fedllm", {"level": "client", "probe": lambda: _LORA.recording.probe}),
     Case(
         _LORA,

@@ -173,3 +173,51 @@ def flshield_representative(rows, i, blend=0.75):
     others = np.delete(rows, i, axis=0)
     q = [max(0, cosine(rows[i], u)) * min(1, norm(rows[i]) / norm(u)) for u in others]
     return (1 - blend) * rows[i] + blend * np.average(others, 0, q) if sum(q) else rows[i]
+
+
+def alignins(rows, model, top=0.3, cosine_radius=1, sign_radius=1):
+    majority = np.sign(np.sign(rows).sum(axis=0))
+
+    def agreement(u):
+        largest = np.argsort(-abs(u))[: int(top * len(u))]
+        return np.mean(np.sign(u[largest]) == majority[largest])
+
+    def usual(values, radius):
+        return abs(np.array(values) - median(values)) < radius * np.std(values)
+
+    kept = usual([cosine(u, model) for u in rows], cosine_radius)
+    kept &= usual([agreement(u) for u in rows], sign_radius)
+    bound = sorted(map(norm, rows[kept]))[(kept.sum() - 1) // 2]
+    return np.mean([clip(u, bound) for u in rows[kept]], axis=0)
+
+
+def robust_learning_rate(rows, counts, votes):
+    rates = [1 if abs(np.sign(column).sum()) >= votes else -1 for column in rows.T]
+    return rates * np.average(rows, 0, counts)
+
+
+def multi_metrics_scores(models):
+    def distances(a, b):
+        return [(1 - cosine(a, b)) ** 2, norm(a - b, 1), abs(norm(a) - norm(b))]
+
+    sums = np.array([np.sum([distances(a, b) for b in models], axis=0) for a in models])
+    return np.array([x @ np.linalg.solve(np.cov(sums.T), x) for x in sums])
+
+
+def plant_indicator(weight, inputs, labels, steps, rate, penalty):
+    """Adam on a linear classifier's cross-entropy plus penalty / 2 x the distance moved."""
+    start, mean, square = weight, 0, 0
+    for t in range(1, steps + 1):
+        chances = np.exp(inputs @ weight.T)
+        errors = chances / chances.sum(axis=1, keepdims=True) - np.eye(len(weight))[labels]
+        gradient = errors.T @ inputs / len(inputs)
+        if t > 1:
+            gradient += penalty / 2 * (weight - start) / norm(weight - start)
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        weight = weight - rate * mean / (1 - 0.9**t) / (np.sqrt(square / (1 - 0.999**t)) + 1e-5)
+    return weight
+
+
+def best_label_accuracy(weight, inputs, labels):
+    answers = (inputs @ weight.T).argmax(axis=1)
+    return max(np.mean(answers[labels == label] == label) for label in set(labels))

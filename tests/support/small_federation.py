@@ -1,5 +1,7 @@
 """A seeded federation that really trains a classifier with BatchNorm, in a few milliseconds."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -26,6 +28,9 @@ class Federation:
     def guard(self, defenses, **settings):
         options = {"fltrust": {"train": self.server_training}}
         options["validation-gate"] = {"evaluate": self.loss}
+        options["backdoor-indicator"] = {"size": 30, "steps": 3, "learning_rate": 0.1}
+        if "backdoor-indicator" in defenses:
+            settings["server"] = {"model": copy.deepcopy(self.model), "data": [self.data["server"]]}
         listed = [{"name": x, **options.get(x, {})} if isinstance(x, str) else x for x in defenses]
         guard = Guard.from_config({"defenses": listed, **settings})
         guard.attach(Host(ask_clients=self._ask))
