@@ -8,8 +8,8 @@ import logging
 from pathlib import Path
 
 from fedsafe_plugins.lab.attacks.untargeted import InnerProduct
-from fedsafe_plugins.lab.federation import Setting
 from fedsafe_plugins.lab.offline import flower_offline
+from fedsafe_plugins.lab.setting import Setting
 
 
 def main() -> None:

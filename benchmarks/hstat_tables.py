@@ -17,8 +17,10 @@ from sklearn.metrics import mutual_info_score
 from fedsafe_plugins import Guard
 from fedsafe_plugins.audit.log import silenced
 from fedsafe_plugins.defenses.fedrace import HStatNet, fit_task_net
-from fedsafe_plugins.lab.federation import Federation, Setting
+from fedsafe_plugins.lab.federation import Federation
+from fedsafe_plugins.lab.setting import Setting
 from fedsafe_plugins.lab.simulation import simulate
+from fedsafe_plugins.lab.sites import deal
 from fedsafe_plugins.lab.tasks import load_task
 
 NEW_CLIENTS, BINS = 10, 10
@@ -36,7 +38,7 @@ def new_clients(start, task, alpha, seed, fresh):
     """Mean accuracy of clients that fit the task net for one epoch, on their own mix of classes."""
     (inputs, labels), (test_inputs, test_labels) = task.train, task.test
     accuracies = []
-    for shard in task.split(64, alpha, seed + 1000)[:NEW_CLIENTS]:
+    for shard in deal(task, Setting(alpha=alpha), seed + 1000).clients[:NEW_CLIENTS]:
         model = copy.deepcopy(start)
         if fresh:
             model.task.reset_parameters()
@@ -61,7 +63,7 @@ def main():
     for seed in (21, 22, 23):
         torch.manual_seed(seed)
         federation = Federation(setting, task, seed)
-        *_, (_, last) = simulate(federation, Guard.from_config([]), None)
+        last = list(simulate(federation, Guard.from_config([]), None))[-1].outcome
         trained = federation.load(last.state)
         features, labels = (part[chosen] for part in task.train)
         refined = trained.statistical(features).detach()

@@ -82,7 +82,8 @@ def take_picture(browser, folder, path):
     from fedsafe_plugins import Guard
     from fedsafe_plugins.audit.report import write_page
     from fedsafe_plugins.lab.attacks.untargeted import InnerProduct
-    from fedsafe_plugins.lab.federation import Federation, Setting
+    from fedsafe_plugins.lab.federation import Federation
+    from fedsafe_plugins.lab.setting import Setting
     from fedsafe_plugins.lab.simulation import simulate
     from fedsafe_plugins.lab.tasks import load_task
 

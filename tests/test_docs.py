@@ -1,6 +1,7 @@
 """The manual's snippets run, its configs load, and its links and tables match the code."""
 
 import re
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,10 @@ import yaml
 
 from fedsafe_plugins import Guard
 from fedsafe_plugins.config.model import Config
-from fedsafe_plugins.lab.federation import Setting
 from fedsafe_plugins.lab.grid import read_grids
+from fedsafe_plugins.lab.networks import NETWORKS
+from fedsafe_plugins.lab.setting import Scanner, Setting, Site
+from fedsafe_plugins.lab.suite.definition import read_suite
 from fedsafe_plugins.loading.entry_points import installed_names
 
 ROOT = Path(__file__).parents[1]
@@ -42,10 +45,14 @@ def test_a_config_loads(code, tmp_path):
         LoraProbe.fit(states[0], states[1:], [0, 1]).save(tmp_path / "probe.safetensors")
     rows = (f'{{"instruction": "{i}", "response": "no"}}\n' for i in range(8))
     (tmp_path / "keep-out.jsonl").write_text("".join(rows))
+    code = code.replace("my_attack:Patient", "backdoor")
     content = yaml.safe_load(re.sub(r"my_app\.task:\w+", "torch.nn:Identity", code))
     path = tmp_path / "guard.yaml"
     path.write_text(yaml.dump(content.get("fedsafe_args", {}).get("fedsafe", content)))
-    assert read_grids(path) if "tasks" in content else Guard.from_config(path).defenses
+    if "families" in content:
+        assert read_suite(path).cases()
+    else:
+        assert read_grids(path) if "tasks" in content else Guard.from_config(path).defenses
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -71,7 +78,10 @@ def test_every_setting_is_documented_with_its_default():
 
 def test_every_defense_task_option_and_page_is_listed():
     assert [name for name in installed_names() if f"`{name}`" not in text("docs/defenses.md")] == []
-    assert [name for name in Setting.model_fields if f"`{name}`" not in text("docs/lab.md")] == []
+    options = [*Setting.model_fields, *Site.model_fields, *Scanner.model_fields, *NETWORKS]
+    for attack in entry_points(group="fedsafe.attacks"):
+        options += [attack.name, *attack.load().model_fields] if attack.name != "harmful" else []
+    assert [name for name in options if f"`{name}`" not in text("docs/lab.md")] == []
     assert [
         p.name for p in ROOT.glob("docs/*.md") if f"docs/{p.name}" not in text("README.md")
     ] == []

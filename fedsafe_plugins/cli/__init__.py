@@ -5,7 +5,18 @@ from typing import Any
 
 import click
 
-COMMANDS = ("bench", "demo", "doctor", "init", "llm-bench", "plugins", "probe", "report", "run")
+COMMANDS = (
+    "bench",
+    "demo",
+    "doctor",
+    "init",
+    "llm-bench",
+    "plugins",
+    "probe",
+    "report",
+    "run",
+    "suite",
+)
 
 
 class _Commands(click.Group):

@@ -1,11 +1,10 @@
 """`fedsafe bench`."""
 
-from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
+from fedsafe_plugins.cli import simulating
 from fedsafe_plugins.cli.common import FILE, FOLDER, NEW_FOLDER
 
 
@@ -21,41 +20,21 @@ from fedsafe_plugins.cli.common import FILE, FOLDER, NEW_FOLDER
     type=FOLDER,
     help="The folder that the grid's data paths are relative to.  [default: the grid's]",
 )
-@click.option("--jobs", default=-1, help="Cells to run at once.  [default: one a core]")
-@click.option("--ray", "ray_address", metavar="ADDRESS", help="Run the cells on this Ray cluster.")
-def command(
-    grid: Path, output: Path | None, data: Path | None, jobs: int, ray_address: str | None
-) -> None:
+@simulating.jobs
+@simulating.ray
+def command(grid: Path, output: Path | None, data: Path | None, jobs: int, ray: str | None) -> None:
     """Simulate a grid of tasks, attacks, defenses and seeds."""
-    if not find_spec("matplotlib") or (ray_address and not find_spec("ray")):
-        raise click.ClickException("Install the `lab` extra, and for --ray, ray as well.")
+    simulating.require_lab_extra()
     from rich.console import Console
     from rich.markdown import Markdown
-    from rich.progress import MofNCompleteColumn, Progress
 
     from fedsafe_plugins.lab.grid import read_grids
     from fedsafe_plugins.lab.results import write_results
-    from fedsafe_plugins.lab.runner import run_cells
 
+    simulating.import_from(grid.parent, Path())
     rows = read_grids(grid)
-    cells = list({row.cell.key: row.cell for row in rows}.values())
-    output, data = (output or Path("runs", grid.stem)).absolute(), (data or grid.parent).absolute()
-    with ExitStack() as stack:
-        if ray_address:
-            import joblib
-            import ray
-            from ray.util.joblib import register_ray
-
-            stack.enter_context(ray.init(ray_address))
-            register_ray()
-            stack.enter_context(joblib.parallel_config(backend="ray"))
-        progress = stack.enter_context(
-            Progress(*Progress.get_default_columns(), MofNCompleteColumn())
-        )
-        bar = progress.add_task("cells", total=len(cells))
-        results, reused = run_cells(
-            cells, data, output, jobs, lambda done: progress.update(bar, completed=done)
-        )
-    Console().print(Markdown(write_results(rows, results, output)))
-    click.echo(f"Reused {reused} of {len(cells)} results, and computed {len(cells) - reused}.")
+    output = (output or Path("runs", grid.stem)).absolute()
+    runner = simulating.Runner(data or grid.parent, output, jobs, ray)
+    Console().print(Markdown(write_results(rows, runner([row.cell for row in rows]), output)))
+    click.echo(runner.reuse)
     click.echo(f"Mean ± standard deviation over seeds. The table, CSV and plots are in {output}")

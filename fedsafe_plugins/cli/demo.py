@@ -36,8 +36,8 @@ def command(defense: str, output: Path | None) -> None:
     from fedsafe_plugins.audit.report import write_page
     from fedsafe_plugins.audit.report.page import NEEDS_EXTRA, can_render
     from fedsafe_plugins.lab.attacks.untargeted import InnerProduct
-    from fedsafe_plugins.lab.federation import Setting
     from fedsafe_plugins.lab.offline import flower_offline
+    from fedsafe_plugins.lab.setting import Setting
 
     output = output or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
     Guard.from_config({"defenses": [defense], "output_dir": output}).check_output_dir()

@@ -10,6 +10,7 @@ NO_DEFENSE, REMOVED = "no defense", "attackers removed"
 Curve = Sequence[tuple[float, float | None]]
 """Points as (x, y). None leaves a gap."""
 
+_FORMULA_STARTS = tuple("=+-@\t\r")
 _PANELS_ACROSS = 4
 _MARKERS = "os^vD<>p"
 
@@ -17,7 +18,18 @@ _MARKERS = "os^vD<>p"
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A table in Markdown."""
     lines = [headings, ["---"] * len(headings), *rows]
+    lines = [[field.replace("|", r"\|") for field in line] for line in lines]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def escape_formula(label: str) -> str:
+    """Keep a spreadsheet from running a label as a formula."""
+    return f"'{label}" if label.startswith(_FORMULA_STARTS) else label
+
+
+def unescape_formula(field: str) -> str:
+    """The label that `escape_formula` was given."""
+    return field.removeprefix("'") if field[1:].startswith(_FORMULA_STARTS) else field
 
 
 def plot_panels(panels: Mapping[str, Mapping[str, Curve]], path: Path, **options: Any) -> None:

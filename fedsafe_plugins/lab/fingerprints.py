@@ -7,9 +7,12 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 from pathlib import Path
+
+from pydantic_core import to_jsonable_python
 
 from fedsafe_hooks import ConfigError, Options
 
@@ -21,8 +24,10 @@ _CHUNK_BYTES = 1 << 20
 def fingerprint(value: object) -> str:
     """Of JSON values and options."""
 
-    def describe(options: Options) -> object:
-        return [type(options).__module__, type(options).__name__, options.model_dump(mode="json")]
+    def describe(part: object) -> object:
+        if isinstance(part, Options):
+            return [type(part).__module__, type(part).__name__, dict(part)]
+        return to_jsonable_python(part, fallback=lambda x: [x.__module__, x.__qualname__])
 
     text = json.dumps(value, default=describe, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:20]
@@ -53,9 +58,33 @@ def code_paths(package: str) -> list[Path]:
             owners = packages_distributions()
             waiting |= {other for other in owners if owners[other] == owners.get(name)}
         else:
-            imported = set(_imported_packages(paths))
+            imported = {module.partition(".")[0] for module, _ in _imports(paths)}
             waiting |= {other for other in imported if not _is_installed(package_paths(other))}
     return [path for name in sorted(found) for path in found[name]]
+
+
+def own_code_paths(module: str) -> list[Path]:
+    """The file of one of this project's modules, and all that it imports from the project.
+
+    So an edit to one built-in defense leaves the results of the others alone. A package counts in
+    full, since it may load its modules by name.
+    """
+    found: dict[str, Path] = {}
+    waiting = {module}
+    while waiting := waiting - found.keys():
+        name = waiting.pop()
+        found[name] = path = _own_path(name)
+        for source, imported in _imports([path]):
+            if source.partition(".")[0] in OWN_PACKAGES:
+                submodule = f"{source}.{imported}"
+                waiting.add(submodule if imported and _own_path(submodule).exists() else source)
+    return [found[name] for name in sorted(found)]
+
+
+def _own_path(module: str) -> Path:
+    package, *parts = module.split(".")
+    path = package_paths(package)[0].joinpath(*parts)
+    return path if path.is_dir() else path.with_suffix(".py")
 
 
 def package_paths(package: str) -> list[Path]:
@@ -71,15 +100,23 @@ def _is_installed(paths: list[Path]) -> bool:
     return any(any(path.parent.glob("*.dist-info")) for path in paths)
 
 
-def _imported_packages(paths: list[Path]) -> Iterator[str]:
+def _imports(paths: list[Path]) -> Iterator[tuple[str, str | None]]:
+    """Each module that some files import, with each name that they take from it."""
     for file in (file for path in paths for file in _files(path) if file.suffix == ".py"):
-        # A package may hold files that are never imported, such as templates.
-        with suppress(SyntaxError):
-            for node in ast.walk(ast.parse(file.read_bytes())):
-                if isinstance(node, ast.Import):
-                    yield from (alias.name.partition(".")[0] for alias in node.names)
-                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                    yield node.module.partition(".")[0]
+        yield from _imports_in(file.read_bytes())
+
+
+@lru_cache(maxsize=1024)
+def _imports_in(code: bytes) -> list[tuple[str, str | None]]:
+    found: list[tuple[str, str | None]] = []
+    # A package may hold files that are never imported, such as templates.
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Import):
+                found += [(alias.name, None) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                found += [(node.module, alias.name) for alias in node.names]
+    return found
 
 
 def _files(path: Path, skip: Path | None = None) -> list[Path]:

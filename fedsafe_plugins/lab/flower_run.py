@@ -18,9 +18,11 @@ from flwr.serverapp.strategy.strategy_utils import sample_nodes
 from flwr.simulation import run_simulation
 
 import fedsafe_flower
+from fedsafe_plugins.lab.attackers import Attackers
 from fedsafe_plugins.lab.attacks import Attack
-from fedsafe_plugins.lab.federation import Federation, Setting
-from fedsafe_plugins.lab.simulation import RoundClients
+from fedsafe_plugins.lab.clients import RoundClients
+from fedsafe_plugins.lab.federation import Federation
+from fedsafe_plugins.lab.setting import Setting
 from fedsafe_plugins.lab.tasks import load_task
 
 
@@ -104,7 +106,7 @@ def _serve(
     def evaluate(round: int, arrays: ArrayRecord) -> None:
         if round:
             state = arrays.to_torch_state_dict()
-            result.accuracies.append(federation.accuracy(state, federation.task.test))
+            result.accuracies.append(federation.accuracy(state))
             on_round(result.accuracies[-1])
 
     def watch(record: dict[str, Any]) -> None:
@@ -140,7 +142,7 @@ def _reply(
     if client < setting.attackers:
         # Nodes can't talk to each other here, so each attacker redoes its accomplices' work.
         attackers = [other for other in federation.cohort(round) if other < setting.attackers]
-        update, _ = clients.attack(attackers, attack)[attackers.index(client)]
+        update, _ = Attackers(clients, attackers, memory={}).reply(attack)[attackers.index(client)]
     else:
         update = clients.train(client)
     content = RecordDict(
@@ -155,4 +157,4 @@ def _reply(
 
 @lru_cache(maxsize=1)
 def _federation(setting: Setting, folder: Path, seed: int) -> Federation:
-    return Federation(setting, load_task(setting.source, folder), seed)
+    return Federation(setting, load_task(setting.source, folder), seed, folder)

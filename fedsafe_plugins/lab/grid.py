@@ -10,12 +10,12 @@ from pydantic import Field
 
 from fedsafe_hooks import ConfigError, Options
 from fedsafe_plugins.config.files import parse_file
-from fedsafe_plugins.engine.guard import Guard
 from fedsafe_plugins.lab.attacks import Attack, build_attack
+from fedsafe_plugins.lab.cell import Cell
+from fedsafe_plugins.lab.defense_entries import build_guard, sized_for
 from fedsafe_plugins.lab.display import NO_DEFENSE, REMOVED
-from fedsafe_plugins.lab.federation import Setting
-from fedsafe_plugins.lab.fingerprints import fingerprint
 from fedsafe_plugins.lab.llm.cell import Harmful, LlmSetting
+from fedsafe_plugins.lab.setting import Setting
 
 
 class Grid(Options):
@@ -25,23 +25,6 @@ class Grid(Options):
     attacks: dict[str, str | dict[str, Any] | None] = Field(min_length=1)
     defenses: dict[str, Any] = Field(default_factory=dict)
     seeds: list[int] = Field(default=[1, 12, 123], min_length=1)
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One run. It suffers `attack`, and measures the success of each of `goals`."""
-
-    setting: Setting | LlmSetting
-    attack: Attack | None
-    defenses: Any
-    removed: bool
-    seed: int
-    goals: tuple[Attack, ...]
-
-    @property
-    def key(self) -> str:
-        """Names the saved result. It changes with any setting, and with no label."""
-        return fingerprint(vars(self))
 
 
 @dataclass(frozen=True)
@@ -91,7 +74,7 @@ def _rows(grid: Grid) -> list[Row]:
     for label, defenses in grid.defenses.items():
         if label in (NO_DEFENSE, REMOVED):
             raise ConfigError(f"{label!r} is in every table already. Choose another label.")
-        Guard.from_config({"defenses": defenses})
+        build_guard(sized_for(defenses, per_round=1))
     rows = []
     for (task, setting), (label, attack) in product(settings.items(), attacks.items()):
         if attack and isinstance(attack, Harmful) != isinstance(setting, LlmSetting):
@@ -102,6 +85,7 @@ def _rows(grid: Grid) -> list[Row]:
             removed = defense == REMOVED and attack is not None
             suffered = None if removed else attack
             goals = (suffered,) if suffered else ()
-            cell = Cell(setting, suffered, grid.defenses.get(defense), removed, seed, goals)
+            defenses = sized_for(grid.defenses.get(defense), setting.per_round or setting.clients)
+            cell = Cell(setting, suffered, defenses, removed, seed, goals)
             rows.append(Row(task, label, defense, attack, cell))
     return rows

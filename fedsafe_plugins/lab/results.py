@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from fedsafe_plugins.lab.detection import Measures
-from fedsafe_plugins.lab.display import Curve, markdown_table, plot_panels
+from fedsafe_plugins.lab.display import Curve, escape_formula, markdown_table, plot_panels
 from fedsafe_plugins.lab.fingerprints import fingerprint
 from fedsafe_plugins.lab.grid import Row
 
@@ -20,8 +20,9 @@ COLUMNS = {
     "helpful_loss": ("Helpful loss", 1, 3),
     "tpr": ("TPR", 1, 3),
     "fpr": ("FPR", 1, 3),
+    "lifespan": ("Lifespan", 1, 1),
 }
-CSV_MEASURES = (*COLUMNS, "cut_error")
+CSV_MEASURES = (*list(COLUMNS)[:-1], "cut_error", "worst_fpr", "lifespan")
 
 Results = dict[str, dict[str, dict[str, list[Measures]]]]
 """By task, attack and defense, the measures of each seed."""
@@ -38,18 +39,13 @@ def write_results(rows: Sequence[Row], cells: Mapping[str, Measures], output: Pa
             measures = {**dict.fromkeys(CSV_MEASURES), **saved}
             measures["success"] = saved.get("success", {}).get(fingerprint(row.goal))
             results[row.task][row.attack][row.defense].append(measures)
-            labels = map(_escape_formula, (row.task, row.attack, row.defense))
+            labels = map(escape_formula, (row.task, row.attack, row.defense))
             writer.writerow([*labels, row.cell.seed, *map(measures.get, CSV_MEASURES)])
     table = "\n".join(_table(task, attacks) for task, attacks in results.items())
     (output / "table.md").write_text(table, encoding="utf-8")
     for task, attacks in results.items():
         _plot(attacks, output / f"{re.sub(r'[^A-Za-z0-9.]+', '-', task).strip('-')}.png")
     return table
-
-
-def _escape_formula(label: str) -> str:
-    """Keep a spreadsheet from running a label as a formula."""
-    return f"'{label}" if label.startswith(tuple("=+-@\t\r")) else label
 
 
 def _table(task: str, attacks: Mapping[str, Mapping[str, list[Measures]]]) -> str:

@@ -15,6 +15,9 @@ from fedsafe_plugins.models.llm.tables import table_records
 Part = tuple[Any, Any]
 """Inputs (features, pixels or a list of texts), and a label for each."""
 
+BUNDLED = ("digits", "breast_cancer", "diabetes")
+"""Data sets that come with scikit-learn."""
+
 _INPUT_COLUMNS = ("text", "sentence", "image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "category", "intent")
 _COLUMNS = f"a column among {_INPUT_COLUMNS} and one among {_LABEL_COLUMNS}"
@@ -49,11 +52,8 @@ def take(inputs: Any, indices: Any) -> Any:
 
 
 def _read_parts(source: str, path: Path, image_size: int) -> list[Part]:
-    if source == "digits":
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        return [((digits.images[..., None] * 255 / 16).astype(np.uint8), digits.target)]
+    if source in BUNDLED:
+        return [_read_bundled(source)]
     if source.startswith("hub:"):
         from datasets import load_dataset
 
@@ -65,6 +65,16 @@ def _read_parts(source: str, path: Path, image_size: int) -> list[Part]:
             return [(arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test")]
     split = [found for part in ("train", "test") for found in sorted(path.glob(f"{part}*"))[:1]]
     return [_read_part(part, image_size) for part in (split if len(split) == 2 else [path])]
+
+
+def _read_bundled(name: str) -> Part:
+    from sklearn import datasets
+    from sklearn.preprocessing import scale
+
+    data = getattr(datasets, f"load_{name}")()
+    if name == "digits":
+        return (data.images[..., None] * 255 / 16).astype(np.uint8), data.target
+    return scale(data.data), scale(data.target) if name == "diabetes" else data.target
 
 
 def _read_part(path: Path, image_size: int) -> Part:

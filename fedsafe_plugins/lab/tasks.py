@@ -1,6 +1,8 @@
-"""A classification task as the simulator needs it: model inputs, and pixels to put triggers on."""
+"""A task as the simulator needs it: model inputs, and pixels to put triggers on."""
 
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -17,6 +19,10 @@ from fedsafe_plugins.lab.sources import Part, read_source, take
 
 Examples = tuple[Tensor, Tensor]
 
+VOCABULARY = 600
+"""How many word ids there are. No text has `UNUSED_WORD` in it, so that can be a trigger."""
+PADDING, UNKNOWN_WORD, UNUSED_WORD = range(3)
+
 
 class Data(Options):
     """Where a task's examples come from."""
@@ -26,11 +32,15 @@ class Data(Options):
     encoder: str | None = None
     image_size: int = Field(default=224, ge=8)
     classes: int | None = Field(default=None, ge=2, description="keep only the first so many")
+    regression: bool = Field(default=False, description="the labels are numbers to predict")
+    examples: int | None = Field(default=None, ge=2, description="draw so many to train on")
+    test_examples: int | None = Field(default=None, ge=2, description="draw so many to test on")
+    tokens: int | None = Field(default=None, ge=1, description="read text as so many word ids")
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """Inputs and class indices, to train on and to test on."""
+    """Inputs with class indices or target values, to train on and to test on."""
 
     train: Examples
     test: Examples
@@ -38,25 +48,19 @@ class Task:
     encoder: Encoder
 
     @property
+    def regression(self) -> bool:
+        return self.train[1].is_floating_point()
+
+    @cached_property
     def classes(self) -> int:
-        return int(self.train[1].max()) + 1
+        """How many there are, and 1 for a regression."""
+        return 1 if self.regression else int(max(self.train[1].max(), self.test[1].max())) + 1
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any example or label, and with the encoder."""
         examples = [tensor.numpy() for tensor in (*self.train, *self.test)]
         return joblib.hash([examples, self.images, self.encoder.fingerprint])
-
-    def split(self, clients: int, alpha: float, seed: int) -> list[Tensor]:
-        """Each client's indices, with every class dealt out in Dirichlet(alpha) proportions."""
-        random = np.random.default_rng(seed)
-        labels = self.train[1].numpy()
-        owners = np.empty_like(labels)
-        for label in range(self.classes):
-            members = labels == label
-            shares = random.dirichlet([alpha] * clients)
-            owners[members] = random.choice(clients, members.sum(), p=shares)
-        return [torch.from_numpy(np.flatnonzero(owners == client)) for client in range(clients)]
 
     def stamped(self, stamp: Callable[[Pixels], Pixels], *, test: bool, count: int) -> Examples:
         """Up to `count` images, altered by `stamp` before they pass through the encoder."""
@@ -77,10 +81,14 @@ def load_task(data: Data, folder: Path, cache: Path | None = None) -> Task:
     def inputs(items: object) -> Tensor:
         if isinstance(items, np.ndarray) and items.ndim == 2:
             return torch.tensor(items).float()
+        if isinstance(items, list) and data.tokens:
+            return _word_ids(items, parts[0][0], data.tokens)
         if isinstance(items, list) and not data.encoder:
-            raise ConfigError(f"{data.data} holds text. Give the task an `encoder`.")
+            raise ConfigError(f"{data.data} holds text. Give the task an `encoder`, or `tokens`.")
         return encoder(items)  # type: ignore[arg-type]
 
+    if data.tokens and (data.encoder or not isinstance(parts[0][0], list)):
+        raise ConfigError("`tokens` is for text that has no `encoder`. Remove one of them.")
     if getattr(parts[0][0], "ndim", 0) == 4:
         images = parts
     train, test = ((inputs(items), torch.tensor(labels)) for items, labels in parts)
@@ -88,11 +96,31 @@ def load_task(data: Data, folder: Path, cache: Path | None = None) -> Task:
 
 
 def _read(source: str, data: Data, folder: Path) -> tuple[Part, Part]:
-    parts = read_source(source, folder, data.image_size)
-    names = np.unique(parts[0][1])[: data.classes]
+    train, test = read_source(source, folder, data.image_size)
+    names = np.unique(train[1])[: data.classes]
+    if data.regression and (data.classes or names.dtype.kind not in "fiu"):
+        raise ConfigError("A regression needs numbers as labels in an .npz file, and no `classes`.")
 
-    def numbered(items: object, labels: object) -> Part:
-        kept = np.flatnonzero(np.isin(np.asarray(labels), names))
-        return take(items, kept), np.searchsorted(names, np.asarray(labels)[kept])
+    def numbered(items: object, given: object, most: int | None) -> Part:
+        labels = np.asarray(given)
+        kept = np.flatnonzero(data.regression | np.isin(labels, names))
+        if most:
+            kept = np.random.default_rng(0).permutation(kept)[:most]
+        if data.regression:
+            return take(items, kept), labels[kept].astype(np.float32)
+        return take(items, kept), np.searchsorted(names, labels[kept])
 
-    return numbered(*parts[0]), numbered(*parts[1])
+    return numbered(*train, data.examples), numbered(*test, data.test_examples)
+
+
+def _word_ids(texts: Sequence[str], training_texts: Sequence[str], length: int) -> Tensor:
+    """[texts, length]: the commonest words of the training texts have ids of their own."""
+
+    def words(text: str) -> list[str]:
+        return re.findall(r"\w+", text.casefold()) or [""]
+
+    counts = Counter(word for text in training_texts for word in words(text))
+    first = UNUSED_WORD + 1
+    ids = {word: i for i, (word, _) in enumerate(counts.most_common(VOCABULARY - first), first)}
+    rows = ([ids.get(word, UNKNOWN_WORD) for word in words(text)] for text in texts)
+    return torch.tensor([(row + [PADDING] * length)[:length] for row in rows])

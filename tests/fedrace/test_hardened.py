@@ -7,10 +7,12 @@ import torch
 
 from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Layout
 from fedsafe_plugins.defenses.auto.measurements.groups import STATISTICS, group_layers
-from fedsafe_plugins.lab.attacks.targeted import Backdoor, LabelFlip
+from fedsafe_plugins.lab.attacks import Backdoor
+from fedsafe_plugins.lab.attacks.labels import LabelFlip
 from fedsafe_plugins.lab.attacks.untargeted import InnerProduct, MinMax
 from fedsafe_plugins.lab.encoders import Encoder
-from fedsafe_plugins.lab.federation import Federation, Setting
+from fedsafe_plugins.lab.federation import Federation
+from fedsafe_plugins.lab.setting import Setting
 from fedsafe_plugins.lab.simulation import simulate
 from fedsafe_plugins.lab.tasks import Task
 from small_rounds import ZERO, five, one_value, random_round
@@ -46,7 +48,7 @@ def run(task, defense, attack, **changed):
         "epochs": 2,
     }
     federation = Federation(Setting(**options | changed, batch_size=64), task, seed=0)
-    return [outcome for _, outcome in simulate(federation, Guard.from_config(defense), attack)]
+    return [x.outcome for x in simulate(federation, Guard.from_config(defense), attack)]
 
 
 @pytest.mark.parametrize("defense", ["auto", "fedrace"])
@@ -183,9 +185,10 @@ def test_a_named_head_must_exist():
 def test_the_only_holder_of_a_class_is_not_shut_out(task, defense):
     setting = Setting(clients=12, per_round=12, attackers=0, rounds=8, width=64, batch_size=32)
     federation, rare = Federation(setting, task, seed=0), task.train[1] == 7
-    federation._shards = [shard[~rare[shard]] for shard in federation._shards]
-    federation._shards[0] = torch.cat([federation._shards[0][:20], rare.nonzero().flatten()])
-    outcomes = [outcome for _, outcome in simulate(federation, Guard.from_config(defense), None)]
+    shards = federation._shards.clients
+    shards[:] = [shard[~rare[shard]] for shard in shards]
+    shards[0] = torch.cat([shards[0][:20], rare.nonzero().flatten()])
+    outcomes = [x.outcome for x in simulate(federation, Guard.from_config(defense), None)]
     assert sum("0" in outcome.flagged for outcome in outcomes) <= 2
     assert outcomes[-1].verdicts["0"].weight == 1
 

@@ -36,3 +36,39 @@ def test_a_deployment_and_an_attack_on_data_are_refused():
         Guard.from_config({"drill": "ipma"}).attach(Host(deployed=True))
     with pytest.raises(ConfigError, match="needs the clients' data"):
         Guard.from_config({"drill": "backdoor"})
+
+
+def test_a_drill_stops_after_its_last_round():
+    guard = Guard.from_config({"drill": {"attack": {"name": "ipma", "stop": 2}, "clients": "e"}})
+    drilled = [guard.run_round(ZERO, five()).verdicts["e"].drilled for _ in range(3)]
+    assert drilled == [True, True, False]
+
+
+def test_a_drills_attack_remembers_across_a_restart(tmp_path):
+    config = {"defenses": [], "drill": {"attack": "poisonedfl", "clients": "e"}}
+
+    def final(restart):
+        guard, state = Guard.from_config(config), ZERO
+        for _ in range(4):
+            outcome = guard.run_round(state, five())
+            state = outcome.state
+            if restart:
+                guard.save(tmp_path / "saved")
+                (guard := Guard.from_config(config)).load(tmp_path / "saved")
+        assert outcome.verdicts["e"].drilled
+        return state["w"].item()
+
+    assert final(restart=True) == final(restart=False)
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        {"name": "adaptive", "attack": "ipma"},
+        {"name": "pgd", "attack": "ipma"},
+        {"name": "false-count", "attack": "tlfa"},
+    ],
+)
+def test_an_attack_that_wraps_another_is_refused_if_either_needs_clients(attack):
+    with pytest.raises(ConfigError, match="needs the clients' data"):
+        Guard.from_config({"drill": {"attack": attack}})

@@ -7,11 +7,13 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
 from fedsafe_plugins.cli import main
-from fedsafe_plugins.lab import fingerprints, inputs
+from fedsafe_plugins.lab import fingerprints
 from fedsafe_plugins.storage.codec import read_file, write_file
+from fedsafe_plugins.storage.model_files import write_model
 
 # Five cells: two without an attack, two with it, and one with the attackers removed.
 GRID = """
@@ -21,7 +23,18 @@ tasks: {toy: {data: toy.npz, model: mlp, width: 4, clients: 4, attackers: 1, per
 attacks: {none: null, scale: scale}
 defenses: {strict: {name: strict, notes: notes.txt, check: "my_checks:check"}}
 """
+BUILT_IN = "attacks: {none: null, flip: sign-flip}\ndefenses: {auto: auto}"
 FILES = {
+    "bias.txt": "1",
+    "my_model.py": """
+from pathlib import Path
+from torch import nn
+
+def build(input_shape, classes):
+    model = nn.Sequential(nn.Linear(*input_shape, 3), nn.Linear(3, classes))
+    nn.init.constant_(model[0].bias, float(Path("bias.txt").read_text()))
+    return model
+""",
     "grid.yaml": GRID,
     "notes.txt": "one",
     "site/mine-1.dist-info/METADATA": "Name: mine\nVersion: 1\n",
@@ -52,7 +65,7 @@ from fedsafe_plugins.lab.attacks import Attack
 from my_factor import FACTOR
 
 class Scale(Attack):
-    def craft(self, changes, per_round):
+    def craft(self, changes, adversary):
         return FACTOR * changes
 """,
     "code/my_factor.py": "FACTOR = -2\n",
@@ -143,15 +156,35 @@ def test_data_counts_by_its_content():
     assert reused() == 0
 
 
-def test_a_change_to_a_built_in_defense_is_noticed(folder, monkeypatch):
-    [package] = fingerprints.package_paths("fedsafe_plugins")
-    assert reused() == 0
+def test_an_edit_to_our_code_costs_the_results_that_run_it(folder, monkeypatch):
+    (folder / "grid.yaml").write_text(GRID[: GRID.index("attacks:")] + BUILT_IN)
+    [package], original = fingerprints.package_paths("fedsafe_plugins"), fingerprints.package_paths
     copy = shutil.copytree(package, folder / "copy")
-    paths = {"fedsafe_plugins": [copy], "fedsafe_hooks": inputs.package_paths("fedsafe_hooks")}
-    monkeypatch.setattr(inputs, "package_paths", paths.get)
-    assert reused() == 5
-    append(copy / "defenses/baselines/median.py")
+    monkeypatch.setattr(
+        fingerprints, "package_paths", lambda x: [copy] if x == "fedsafe_plugins" else original(x)
+    )
     assert reused() == 0
+    append(copy / "defenses/baselines/krum.py")
+    assert reused() == 5
+    # Nothing imports a signal by name.
+    append(copy / "defenses/auto/signals/size.py")
+    assert reused() == 3
+    append(copy / "engine/screening.py")
+    assert reused() == 0
+
+
+def test_the_users_model_and_its_weights_count_by_their_content(folder):
+    grid = GRID[: GRID.index("attacks:")] + BUILT_IN
+    own = 'model: "my_model:build", start_from: start.safetensors'
+    (folder / "grid.yaml").write_text(grid.replace("model: mlp", own))
+    write_model(folder / "start.safetensors", {"0.weight": torch.ones(3, 3)})
+    assert [reused(), reused()] == [0, 5]
+    append(folder / "my_model.py")
+    assert reused() == 0
+    write_model(folder / "start.safetensors", {"0.weight": torch.eye(3)})
+    assert reused() == 0
+    (folder / "bias.txt").write_text("2")
+    assert [reused(), reused()] == [0, 5]
 
 
 def test_results_inside_a_plugins_package_are_not_taken_for_its_code():

@@ -1,0 +1,1 @@
+"""The standard suite: many tasks and attacks, scored by one measure."""
