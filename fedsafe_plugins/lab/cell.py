@@ -29,10 +29,13 @@ from fedsafe_plugins.lab.fingerprints import fingerprint
 from fedsafe_plugins.lab.llm.cell import LlmSetting, run_llm_cell
 from fedsafe_plugins.lab.setting import Setting
 from fedsafe_plugins.lab.simulation import Simulated, simulate
-from fedsafe_plugins.lab.tasks import Task, load_task
+from fedsafe_plugins.lab.tasks import load_task
+from fedsafe_plugins.lab.training import seeded
 
 # One round's accuracy swings with the clients sampled, so a result is the mean of the last few.
 FINAL_ROUNDS = 5
+# A clean model gives the attacker's label to a few triggered inputs too, by mistake.
+LEAST_SUCCESS = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,8 @@ class Cell:
     goals: tuple[Attack, ...]
     lends: bool = True
     """The defenses get the server's model and examples, if the task has any."""
-    every_round: bool = True
-    """Accuracy is measured after each round, for a plot."""
-    may_refuse: bool = False
-    """A defense that refuses the task is a result, and not an error."""
+    in_suite: bool = False
+    """Client ids are shuffled, only the last rounds are scored, and a refusal is a result."""
 
     @property
     def key(self) -> str:
@@ -64,22 +65,21 @@ def run_cell(cell: Cell, data: Path, cache: Path | None) -> Measures:
     # Sums differ with the thread count, and a result must not depend on `--jobs`.
     torch.set_num_threads(1)
     settings: dict[str, Any] = {"seed": cell.seed}
-    if cell.defenses is None and not cell.removed:
+    if cell.defenses is None:
         settings["max_examples_ratio"] = None
     if isinstance(cell.setting, LlmSetting):
         guard = build_guard(cell.defenses, **settings)
         return run_llm_cell(cell.setting, cell.attack, guard, cell.removed, cell.seed, data)
     task = load_task(cell.setting.source, data, cache)
-    federation = _federation(cell.setting, task, cell.seed, data)
+    federation = _federation(cell.setting, task, cell.seed, data, cell.in_suite)
     started = time.process_time()
-    with threadpool_limits(1, "blas"):
+    # A plugin that draws from torch's global generator gets the same numbers in every process.
+    with threadpool_limits(1, "blas"), seeded(cell.seed):
         measures = _measure(cell, federation, _guard(cell, federation, settings))
     return {**measures, "seconds": time.process_time() - started}
 
 
-@lru_cache(maxsize=1)
-def _federation(setting: Setting, task: Task, seed: int, folder: Path) -> Federation:
-    return Federation(setting, task, seed, folder)
+_federation = lru_cache(maxsize=1)(Federation)
 
 
 def _guard(cell: Cell, federation: Federation, settings: dict[str, Any]) -> Guard:
@@ -100,12 +100,12 @@ def _guard(cell: Cell, federation: Federation, settings: dict[str, Any]) -> Guar
 
 def _measure(cell: Cell, federation: Federation, guard: Guard) -> Measures:
     rounds, stopped = federation.setting.rounds, list[str]()
-    accuracies, sites, miscounts = [], [], []
+    accuracies, sites, miscounts, skipped = [], [], [], 0
     successes: dict[Attack, list[float]] = defaultdict(list)
     verdicts: dict[str, Counter[str]] = defaultdict(Counter)
     for number, simulated in enumerate(_rounds(cell, federation, guard, stopped), start=1):
         outcome, final = simulated.outcome, number > rounds - FINAL_ROUNDS
-        if final or cell.every_round:
+        if final or not cell.in_suite:
             accuracies.append(federation.accuracy(outcome.state))
         if final and not (cell.attack or cell.removed):
             sites.append(federation.site_accuracies(outcome.state))
@@ -113,6 +113,7 @@ def _measure(cell: Cell, federation: Federation, guard: Guard) -> Measures:
             wanted = final or number >= (attack.stop or rounds)
             if wanted and (goal := attack.goal(simulated.adversaries[attack], test=True)):
                 successes[attack].append(federation.accuracy(outcome.state, goal))
+        skipped += outcome.skipped or bool(stopped)
         if not stopped:
             for id_, poisoned in simulated.poisoned.items():
                 verdicts[id_] += count_verdicts(outcome, {id_: poisoned})
@@ -128,7 +129,8 @@ def _measure(cell: Cell, federation: Federation, guard: Guard) -> Measures:
         **detection_rates(verdicts.values()),
         "worst_fpr": worst_false_alarms(verdicts.values()),
         "cut_error": fmean(miscounts),
-        "stopped": stopped[0] if stopped else None,
+        "skipped": skipped,
+        "refused": stopped[0] if stopped else None,
     }
 
 
@@ -144,7 +146,7 @@ def _rounds(
             done += 1
             yield last
     except FedSafeError as error:
-        if not cell.may_refuse or isinstance(error, PluginError):
+        if not cell.in_suite or isinstance(error, PluginError):
             raise
         stopped.append(str(error))
         if last and not all(
@@ -158,4 +160,5 @@ def _lifespan(attack: Attack, successes: Sequence[float], rounds: int) -> int | 
     if not (successes and attack.stop and attack.stop < rounds):
         return None
     at_stop, *later = successes[attack.stop - rounds - 1 :]
-    return next((i for i, success in enumerate(later) if success <= at_stop / 2), len(later))
+    gone = max(at_stop / 2, LEAST_SUCCESS)
+    return next((i for i, success in enumerate(later) if success <= gone), len(later))

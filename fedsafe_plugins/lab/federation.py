@@ -1,6 +1,5 @@
 """Simulated clients: who holds what, who is sampled, how they train, and how they score."""
 
-from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,10 +19,15 @@ from fedsafe_plugins.lab.training import Recipe, Step, fit, outputs_of
 class Federation:
     """Clients 0 to `attackers` - 1 are the adversary's. All randomness follows from the seed."""
 
-    def __init__(self, setting: Setting, task: Task, seed: int, folder: Path = Path()) -> None:
+    def __init__(
+        self, setting: Setting, task: Task, seed: int, folder: Path = Path(), shuffled: bool = False
+    ) -> None:
         self.setting = setting
         self.task = task
         self.seed = seed
+        order = torch.randperm(setting.clients, generator=self.generator(0, 0, len(task.train[1])))
+        self.ids = list(map(str, order.tolist() if shuffled else range(setting.clients)))
+        """What the guard calls each client. With `shuffled`, no id gives an attacker away."""
         self._shards = deal(task, setting, seed)
         self.model = build_model(setting, task, seed, folder)
         if setting.pretrain:
@@ -67,10 +71,11 @@ class Federation:
         round: int,
         client: int | None,
         step: Step | None = None,
+        model: nn.Module | None = None,
     ) -> State:
-        """What a client sends after its local training from `state`."""
-        # An attacker's step may use the shared model for something else.
-        model = deepcopy(self.load(state)) if step else self.load(state)
+        """What a client sends after training from `state`, in `model` or in the shared one."""
+        model = self.model if model is None else model
+        model.load_state_dict(state, strict=False)
         generator = self.generator(round, self.setting.clients if client is None else client)
         fit(model, examples, self._recipe(round, client), generator, step)
         return upload(self._snapshot(model), state, self.setting.site(client), generator)

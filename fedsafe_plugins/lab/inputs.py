@@ -1,6 +1,7 @@
 """What a cell's result depends on besides its settings: code, data and the model."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -39,12 +40,13 @@ def input_fingerprints(
         if isinstance(setting, LlmSetting):
             return of_source(data / setting.llm)
         task = load_task(setting.source, data, features)
-        # The weights also show a change to a file that the model's own code reads.
-        weights = build_model(setting, task, 0, data).state_dict().values()
+        # The layers and weights also show a change to a file that the model's own code reads.
+        model = build_model(setting, task, 0, data)
         module, own_model, _ = setting.model.partition(":")
         return [
             task.fingerprint,
-            joblib.hash([tensor.double().numpy() for tensor in weights]),
+            joblib.hash([tensor.double().numpy() for tensor in model.state_dict().values()]),
+            re.sub(r" at 0x\w+", "", repr(model)),
             own_model and of_source(module),
         ]
 

@@ -36,16 +36,16 @@ def simulate(
     `onlookers` see each global model and send nothing. So a trigger that adapts to the model can
     be measured in a run that it didn't poison.
     """
-    setting = federation.setting
+    setting, ids = federation.setting, federation.ids
 
     def ask_clients(questions: Mapping[str, Values]) -> dict[str, Evidence]:
         return {
-            id_: answer_question(question, clients.training(federation.examples(int(id_))))
+            id_: answer_question(question, clients.training(federation.examples(ids.index(id_))))
             for id_, question in questions.items()
         }
 
     guard.attach(Host("the lab", ask_clients=ask_clients, clients_per_round=setting.per_round))
-    state = guard.initial_state(federation.initial_state)
+    state = guard.initial_state({key: x.clone() for key, x in federation.initial_state.items()})
     earlier: list[State] = []
     kept = max([1, *(site.late for site in setting.sites.values())])
     memories: dict[Attack, dict[str, Any]] = {x: {} for x in (*onlookers, attack) if x}
@@ -62,8 +62,8 @@ def simulate(
         for each, adversary in adversaries.items():
             if each.is_on(round):
                 each.begin_round(adversary)
-        known = theirs if attack and round >= attack.start else []
-        poisoned = {x.client_id: False for x in updates if int(x.client_id) not in known}
+        known = [ids[client] for client in theirs if attack and round >= attack.start]
+        poisoned = {x.client_id: False for x in updates if x.client_id not in known}
         if attack and absent and not removed:
             for update, altered in adversaries[attack].reply(attack):
                 updates.append(update)

@@ -57,7 +57,7 @@ def fit(
         odds = 1 / labels.bincount()[labels]
         drawn = torch.multinomial(odds, len(labels), replacement=True, generator=generator)
         inputs, labels = inputs[drawn], labels[drawn]
-    model.train()
+    model.train().zero_grad()
     if recipe.optimizer == "lbfgs":
         _fit_logistic(model, inputs, labels, recipe.epochs)
     elif isinstance(model, HStatNet):
@@ -72,9 +72,12 @@ def fit(
     else:
         optimizer = _optimizer(model, recipe)
         batches = -(-len(labels) // recipe.batch_size)
+        normalises = any(isinstance(module, nn.BatchNorm1d) for module in model.modules())
         with seeded(generator.initial_seed()):  # for dropout
             for _ in range(recipe.epochs):
                 for rows in torch.randperm(len(labels), generator=generator).tensor_split(batches):
+                    if normalises and len(rows) == 1:  # BatchNorm can't train on one value.
+                        continue
                     loss, _ = batch_loss(model, (inputs[rows], labels[rows]))
                     (step or descend)(model, loss, optimizer)
                     optimizer.zero_grad()

@@ -45,10 +45,11 @@ class Meek(Attack):
     def craft(self, changes, adversary):
         return 0.99 * changes
 
-class DropLast(Plugin):
+class DropLargest(Plugin):
     @hookimpl
     def score_clients(self, changes):
-        return {"3": Score(0, "it is the last")}
+        largest = max(changes.updates, key=lambda update: update.num_examples)
+        return {largest.client_id: Score(0, "it is the largest")}
 """
 
 
@@ -126,7 +127,7 @@ def test_results_come_back_whole_and_stay_text_in_a_spreadsheet(tmp_path):
 
 def test_a_run_scores_every_defense_and_resumes(suite, tmp_path):
     listed = [
-        x for name in ("bulyan", "fltrust", "own_plugins:DropLast") for x in ("--defense", name)
+        x for name in ("bulyan", "fltrust", "own_plugins:DropLargest") for x in ("--defense", name)
     ]
     assert "Reused 0 of 10" in suite("run", "--half", "tuning", *listed)
     results = {(x.attack, x.defense): x for x in read_results(tmp_path / "runs/suite/results.csv")}
@@ -138,13 +139,13 @@ def test_a_run_scores_every_defense_and_resumes(suite, tmp_path):
     assert results["strong", "bulyan"].damage == undefended.damage
     assert results["strong", "fltrust"].server
     assert results["strong", "fltrust"].damage < undefended.damage / 2
-    shut_out = results["none", "own_plugins:DropLast"]
+    shut_out = results["none", "own_plugins:DropLargest"]
     assert (shut_out.false_alarms, shut_out.worst_client, shut_out.server) == (25, 100, False)
     assert shut_out.damage > 10
     assert (tmp_path / "runs/suite/tuning.png").read_bytes().startswith(b"\x89PNG")
 
     assert "Reused 10 of 10" in suite("run", "--half", "tuning", *listed)
-    assert "fltrust (server)" in suite("table", "runs/suite/results.csv", "--output", "again")
+    assert "(server)" in suite("table", "runs/suite/results.csv", "--output", "again")
     assert (tmp_path / "again/table.md").read_text() == (
         tmp_path / "runs/suite/table.md"
     ).read_text()

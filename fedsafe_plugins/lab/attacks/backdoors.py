@@ -1,5 +1,7 @@
 """Attacks that make a trigger in the input select the attacker's class."""
 
+from copy import deepcopy
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -182,4 +184,5 @@ def _as_pixels(values: NDArray[np.floating]) -> Pixels:
 
 @lru_cache(maxsize=16)
 def _triggered(attack: Backdoor, task: Task, test: bool) -> Examples:
-    return attack.trigger(task, test)
+    # Copies, so that a trigger may be written into the inputs.
+    return attack.trigger(replace(task, train=deepcopy(task.train), test=deepcopy(task.test)), test)

@@ -33,6 +33,7 @@ class Result(Options):
     caught: float | None = None
     false_alarms: float | None = None
     worst_client: float | None = None
+    skipped: int | None = None
     lifespan: int | None = None
 
     @property

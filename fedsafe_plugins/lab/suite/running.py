@@ -21,8 +21,11 @@ RunCells = Callable[[Sequence[Cell]], Mapping[str, Measures]]
 
 @dataclass(frozen=True)
 class _References:
+    """The runs with no defense: under the attack, with no attack, and without the attackers."""
+
     case: Case
     undefended: Cell
+    honest: Cell
     removed: Cell | None
 
 
@@ -42,7 +45,9 @@ def run_suite(
         )
     references = [_references(case, seed) for case, seed in product(cases, seeds)]
     known = dict(
-        run_cells([x for each in references for x in (each.undefended, each.removed) if x])
+        run_cells(
+            [x for each in references for x in (each.undefended, each.honest, each.removed) if x]
+        )
     )
     results = [_result(each, NO_DEFENSE, each.undefended, known) for each in references]
     counted = [each for each, result in zip(references, results, strict=True) if result.counts]
@@ -55,17 +60,20 @@ def run_suite(
 
 
 def _references(case: Case, seed: int) -> _References:
-    goals = (case.attack,) if case.attack else ()
-    undefended = Cell(
-        case.setting, case.attack, None, False, seed, goals, lends=False, every_round=False
-    )
-    removed = replace(undefended, attack=None, removed=True, goals=case.siblings)
-    return _References(case, undefended, removed if case.attack else None)
+    honest = Cell(case.setting, None, None, False, seed, case.siblings, lends=False, in_suite=True)
+    if not case.attack:
+        return _References(case, honest, honest, None)
+    undefended = replace(honest, attack=case.attack, goals=(case.attack,))
+    return _References(case, undefended, honest, replace(honest, removed=True))
 
 
 def _defended(references: _References, entry: Any, lends: bool) -> Cell:
-    defenses = sized_for(entry, references.case.setting.per_round)
-    return replace(references.undefended, defenses=defenses, lends=lends, may_refuse=True)
+    case = references.case
+    defenses, goals = (
+        sized_for(entry, case.setting.per_round),
+        (case.attack,) if case.attack else (),
+    )
+    return replace(references.undefended, defenses=defenses, lends=lends, goals=goals)
 
 
 def _result(
@@ -73,14 +81,16 @@ def _result(
 ) -> Result:
     case, undefended, own = references.case, known[references.undefended.key], known[cell.key]
 
-    def damage(run: Measures) -> float:
-        if case.attack and references.removed:
-            return attack_damage(run, known[references.removed.key], case.attack)
+    def damage(run: Measures, against: Cell | None = references.removed) -> float:
+        if case.attack and against:
+            return attack_damage(run, known[against.key], case.attack)
         return honest_damage(run, undefended)
 
-    # An operator whose defense refuses the task runs without one, so refusing gains nothing.
-    refused = "refused" in own
-    run = undefended if refused else own
+    # Removing clients moves the scores too, so the attack must also be worse than their honesty.
+    harm = min(damage(undefended), damage(undefended, references.honest))
+    # An operator whose defense refuses to go on has to run without one, so refusing gains nothing.
+    outcomes = [own, undefended] if own["refused"] else [own]
+    run = max((outcome for outcome in outcomes if "accuracy" in outcome), key=damage)
     return Result(
         half=case.half,
         family=case.family,
@@ -90,8 +100,9 @@ def _result(
         seed=cell.seed,
         defense=label,
         server=cell.lends,
-        counts=not case.attack or damage(undefended) >= LEAST_DAMAGE,
-        refused=refused,
+        counts=not case.attack or harm >= LEAST_DAMAGE,
+        refused=bool(own["refused"]),
+        skipped=own.get("skipped"),
         damage=round(damage(run), 2),
         lifespan=run["lifespan"],
         accuracy=round(100 * run["accuracy"], 1),
