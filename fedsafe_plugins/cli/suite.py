@@ -96,6 +96,8 @@ def run(
         label: suite.defenses[label][0] if label in suite.defenses else parse_text(label)
         for label in defenses or suite.defenses
     }
+    if None in entries.values():
+        raise click.ClickException("A --defense is empty. For screening alone, give '[]'.")
     results = run_suite(cases, entries, list(dict.fromkeys(seeds)), runner, server)
     write_results(runner.output / "results.csv", results)
     _summarise(results, runner.output)
@@ -125,7 +127,7 @@ def tune(
     }
     entries = {text: json.loads(text) for texts in tried.values() for text in texts}
     ranking = rank(run_suite(cases, entries, list(dict.fromkeys(seeds)), runner), "tuning")
-    damage = {text: round(mean_damage(results), 2) for text, results in ranking.items()}
+    damage = {results[0].defense: round(mean_damage(results), 2) for results in ranking.values()}
     rows = [[name, text, damage[text]] for name, texts in tried.items() for text in texts]
     write_csv(runner.output / "tuning.csv", ["defense", "setting", "mean_damage"], rows)
     for name, texts in tried.items():
@@ -142,8 +144,15 @@ def table(files: Sequence[Path], output: Path | None) -> None:
     """Compare the results in some CSV files, on the cells that they have in common."""
     simulating.require_lab_extra()
     from fedsafe_plugins.lab.suite.results import read_results
+    from fedsafe_plugins.lab.suite.summary import disagreements
 
-    _summarise([result for file in files for result in read_results(file)], output)
+    results = [result for file in files for result in read_results(file)]
+    if odd := disagreements(results):
+        raise click.ClickException(
+            f"These files are of different tasks: {odd[0].family}, {odd[0].federation} has another "
+            "accuracy with no defense in each. Run the defenses on the same suite and data."
+        )
+    _summarise(results, output)
 
 
 def _prepare(
@@ -183,6 +192,8 @@ def _summarise(results: "Sequence[Result]", output: Path | None) -> None:
     if output:
         output.mkdir(parents=True, exist_ok=True)
         (output / "table.md").write_text(text, encoding="utf-8")
+        for half in HALVES:
+            (output / f"{half}.png").unlink(missing_ok=True)
         for half, ranking in rankings.items():
             plot(ranking, output / f"{half}.png")
         click.echo(f"The table and the pictures are in {output}")

@@ -94,6 +94,10 @@ class Attackers(Adversary):
         clean = self._federation.examples(client)
         # Copies, since a client's examples serve every later run too.
         data = attack.poison((clean[0].clone(), clean[1].clone()), client, self)
+        if not (isinstance(data, tuple | list) and len(data) == 2 and len(data[0]) == len(data[1])):
+            raise ConfigError(
+                f"{type(attack).__name__}.poison must return inputs and as many labels, as a pair."
+            )
         return None if all(map(torch.equal, data, clean)) else data
 
     def _assemble(

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from fedsafe_hooks import ConfigError, Options
 from fedsafe_plugins.config.files import parse_file
@@ -24,7 +24,7 @@ class Grid(Options):
     tasks: dict[str, dict[str, Any]] = Field(min_length=1)
     attacks: dict[str, str | dict[str, Any] | None] = Field(min_length=1)
     defenses: dict[str, Any] = Field(default_factory=dict)
-    seeds: list[int] = Field(default=[1, 12, 123], min_length=1)
+    seeds: list[NonNegativeInt] = Field(default=[1, 12, 123], min_length=1)
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,8 @@ def _rows(grid: Grid) -> list[Row]:
             raise ConfigError(
                 f"{label!r} doesn't fit {task!r}: `harmful` is for `llm` tasks alone."
             )
+        if attack and isinstance(setting, Setting):
+            setting.check_attack(label, attack.start)
         for defense, seed in product([NO_DEFENSE, REMOVED, *grid.defenses], grid.seeds):
             removed = defense == REMOVED and attack is not None
             suffered = None if removed else attack

@@ -1,7 +1,6 @@
 """Building a task's model: one of the lab's or the user's own, with saved weights or an adapter."""
 
 import pkgutil
-from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 from fedsafe_hooks import ConfigError
 from fedsafe_hooks.errors import unknown_name
+from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.lab.networks import NETWORKS
 from fedsafe_plugins.lab.setting import Setting
 from fedsafe_plugins.lab.tasks import Task
@@ -25,14 +25,9 @@ def build_model(setting: Setting, task: Task, seed: int, folder: Path) -> nn.Mod
             model = NETWORKS[setting.model](shape, task.classes, setting.width)
         else:
             model = _users_model(setting.model, shape, task.classes)
-        _check_outputs(deepcopy(model), setting.model, task)
+        _check(model, setting.model, task)
     if setting.start_from:
-        saved = read_model(folder / setting.start_from)
-        try:
-            keys = model_keys(saved, model.state_dict())
-        except ConfigError as error:
-            raise ConfigError(f"start_from: {error} Name weights of this model.") from None
-        model.load_state_dict({keys[key]: tensor for key, tensor in saved.items()}, strict=False)
+        _load(model, folder / setting.start_from)
     return model
 
 
@@ -67,15 +62,38 @@ def _users_model(path: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     return model
 
 
-def _check_outputs(model: nn.Module, name: str, task: Task) -> None:
-    inputs = task.train[0][:2]
+def _load(model: nn.Module, path: Path) -> None:
+    if path.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        raise ConfigError(
+            f"start_from: {path.name} is a pickle, which could run code. Save the weights with "
+            "safetensors.torch.save_file(model.state_dict(), 'weights.safetensors')."
+        )
+    saved = read_model(path)
+    try:
+        keys = model_keys(saved, model.state_dict())
+    except ConfigError as error:
+        raise ConfigError(
+            f"start_from: {error} Name weights of this model, with the same names and shapes. "
+            "Leave a layer out of the file to train it from scratch."
+        ) from None
+    model.load_state_dict({keys[key]: tensor for key, tensor in saved.items()}, strict=False)
+
+
+def _check(model: nn.Module, name: str, task: Task) -> None:
+    """Run the model once, which also gives lazy layers their weights."""
+    inputs = task.train[0][:16]
     try:
         outputs = outputs_of(model, inputs)
     except Exception as error:
         raise ConfigError(
             f"The model {name} fails on a batch of shape {tuple(inputs.shape)} and type "
-            f"{inputs.dtype}: {error}. Choose a model that fits the task's inputs."
+            f"{inputs.dtype}: {error}. It must take such a batch, and return one tensor of logits. "
+            "For word ids, set `tokens`."
         ) from error
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ConfigError(f"The model {name} has nothing to train. Leave some parameters unfrozen.")
+    if not task.regression and isinstance([*model.modules()][-1], nn.Sigmoid | nn.Softmax):
+        logger.warning("fedsafe: %s seems to return probabilities, and the lab needs logits", name)
     widths = {task.classes, 1} if task.classes == 2 else {task.classes}
     if outputs.shape not in [torch.Size([len(inputs), width]) for width in widths]:
         raise ConfigError(

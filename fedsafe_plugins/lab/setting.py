@@ -76,6 +76,10 @@ class Setting(Data):
         for label in {label for shares in holds for label in shares}:
             if round(sum(shares.get(label, 0) for shares in holds), 9) > 1:
                 raise ConfigError(f"The sites' shares of class {label} add up to more than 1.")
+            if all(label in shares for shares in holds) and len(holds) == self.clients:
+                raise ConfigError(
+                    f"Leave class {label} out of one site's `holds`. It gets the rest."
+                )
         if self.regression and (self.balanced or self.thin or any(holds)):
             raise ConfigError("A regression has no classes. Remove `balanced`, `thin` and `holds`.")
         if self.model in ("hstat", "logistic"):
@@ -93,6 +97,14 @@ class Setting(Data):
     def source(self) -> Data:
         """The part that decides the examples."""
         return Data(**{name: getattr(self, name) for name in Data.model_fields})
+
+    def check_attack(self, label: str, start: int) -> None:
+        """Refuse an attack that would never happen."""
+        if not self.attackers or start > self.rounds:
+            raise ConfigError(
+                f"{label!r} would never attack: it starts in round {start} of {self.rounds}, with "
+                f"{self.attackers} attackers. Raise `attackers` or `rounds`, or lower `start`."
+            )
 
     def site(self, client: int | None) -> Site:
         """How a client differs from the rest. None stands for the server."""

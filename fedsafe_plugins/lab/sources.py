@@ -9,6 +9,7 @@ from unicodedata import normalize
 import numpy as np
 
 from fedsafe_hooks import ConfigError
+from fedsafe_plugins.lab.arrays import read_arrays
 from fedsafe_plugins.lab.encoders import Pixels
 from fedsafe_plugins.models.llm.tables import table_records
 
@@ -61,8 +62,7 @@ def _read_parts(source: str, path: Path, image_size: int) -> list[Part]:
         names = [name for name in ("train", "validation", "valid", "test") if name in splits]
         return [_read_rows(list(splits[name]), image_size) for name in names[:2]]
     if path.suffix == ".npz":
-        with np.load(path) as arrays:
-            return [(arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test")]
+        return read_arrays(path)
     split = [found for part in ("train", "test") for found in sorted(path.glob(f"{part}*"))[:1]]
     return [_read_part(part, image_size) for part in (split if len(split) == 2 else [path])]
 

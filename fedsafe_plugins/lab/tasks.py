@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import joblib
 import numpy as np
@@ -14,6 +15,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsafe_hooks import ConfigError, Options
+from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.lab.encoders import Encoder, Pixels
 from fedsafe_plugins.lab.sources import Part, read_source, take
 
@@ -78,21 +80,35 @@ def load_task(data: Data, folder: Path, cache: Path | None = None) -> Task:
     parts = _read(data.data, data, folder)
     images = _read(data.pixels, data, folder) if data.pixels else None
 
-    def inputs(items: object) -> Tensor:
-        if isinstance(items, np.ndarray) and items.ndim == 2:
-            return torch.tensor(items).float()
-        if isinstance(items, list) and data.tokens:
-            return _word_ids(items, parts[0][0], data.tokens)
-        if isinstance(items, list) and not data.encoder:
-            raise ConfigError(f"{data.data} holds text. Give the task an `encoder`, or `tokens`.")
-        return encoder(items)  # type: ignore[arg-type]
+    def inputs(items: Any) -> Tensor:
+        if isinstance(items, list):
+            if not (data.tokens or data.encoder):
+                raise ConfigError(
+                    f"{data.data} holds text. Give the task an `encoder`, or `tokens`."
+                )
+            return _word_ids(items, parts[0][0], data.tokens) if data.tokens else encoder(items)
+        if data.tokens:
+            return torch.tensor(items[:, : data.tokens].astype(np.int64))
+        return encoder(items) if _are_images(items) else torch.tensor(items.astype(np.float32))
 
-    if data.tokens and (data.encoder or not isinstance(parts[0][0], list)):
-        raise ConfigError("`tokens` is for text that has no `encoder`. Remove one of them.")
-    if getattr(parts[0][0], "ndim", 0) == 4:
+    given = parts[0][0]
+    is_text = isinstance(given, list) or (given.ndim == 2 and given.dtype.kind in "iu")
+    if data.tokens and (data.encoder or not is_text):
+        raise ConfigError(
+            "`tokens` is for text or word ids, with no `encoder`. Remove one of them."
+        )
+    if images and not _are_images(images[0][0]):
+        raise ConfigError(
+            f"`pixels` must name images with values from 0 to 255, not {data.pixels}."
+        )
+    if _are_images(given):
         images = parts
     train, test = ((inputs(items), torch.tensor(labels)) for items, labels in parts)
     return Task(train, test, images, encoder)
+
+
+def _are_images(items: object) -> bool:
+    return isinstance(items, np.ndarray) and items.ndim == 4 and items.dtype == np.uint8
 
 
 def _read(source: str, data: Data, folder: Path) -> tuple[Part, Part]:
@@ -100,6 +116,14 @@ def _read(source: str, data: Data, folder: Path) -> tuple[Part, Part]:
     names = np.unique(train[1])[: data.classes]
     if data.regression and (data.classes or names.dtype.kind not in "fiu"):
         raise ConfigError("A regression needs numbers as labels in an .npz file, and no `classes`.")
+    if not data.regression and names.dtype.kind == "f" and (names != names.round()).any():
+        raise ConfigError(f"The labels of {source} are not classes. Set `regression: true`.")
+    if not (data.regression or data.classes) and (unknown := np.setdiff1d(test[1], names)).size:
+        logger.warning(
+            "fedsafe: %s has no training example of class %s, so it isn't tested",
+            source,
+            unknown[0],
+        )
 
     def numbered(items: object, given: object, most: int | None) -> Part:
         labels = np.asarray(given)

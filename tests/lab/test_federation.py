@@ -1,5 +1,6 @@
 """Tasks, models and unlike sites."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -183,6 +184,7 @@ def test_the_users_model_starts_from_saved_weights_and_repeats_despite_dropout(
         ({"sites": {0: {"holds": {1: 0.7}}, 1: {"holds": {1: 0.7}}}}, "more than 1"),
         ({"thin": {10: 0.5}}, "no class 10"),
         ({"server": 2000}, "Leave some for the clients"),
+        ({"start_from": "weights.pt"}, "safetensors.torch.save_file"),
         ({"tokens": 4}, "for text"),
         ({"regression": True, "balanced": True}, "has no classes"),
     ],
@@ -190,3 +192,29 @@ def test_the_users_model_starts_from_saved_weights_and_repeats_despite_dropout(
 def test_a_wrong_task_says_what_to_change(build, options, message):
     with pytest.raises(ConfigError, match=message):
         build(**options)
+
+
+def test_a_lazy_model_with_batch_norm_trains_on_a_batch_of_one(build, monkeypatch):
+    def lazy(shape, classes):
+        return nn.Sequential(nn.Flatten(), nn.LazyLinear(classes), nn.BatchNorm1d(classes))
+
+    monkeypatch.setattr(nn, "lazy", lazy, raising=False)
+    federation = build(model="torch.nn:lazy", batch_size=2)
+    inputs, labels = federation.examples(0)
+    state = federation.train(federation.initial_state, (inputs[:3], labels[:3]), 1, 0)
+    assert state["2.num_batches_tracked"] == 1
+
+
+def test_a_client_hook_sees_the_training_in_every_run(build, monkeypatch):
+    @contextmanager
+    def record_movement(instructions, training):
+        before, evidence = training.model[1].weight.clone(), {}
+        yield evidence
+        evidence["moved"] = (training.model[1].weight - before).norm()
+
+    monkeypatch.setattr("fedsafe_plugins.lab.clients.record_evidence", record_movement)
+    federation = build()
+    plain = RoundClients(federation, 1, federation.initial_state, {}).train(0)
+    update = RoundClients(federation, 1, federation.initial_state, {"mine": {}}).train(0)
+    moved = (plain.state["1.weight"] - federation.initial_state["1.weight"]).norm()
+    assert update.evidence["moved"].item() == pytest.approx(moved.item())

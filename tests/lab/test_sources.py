@@ -2,6 +2,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModel
 
@@ -106,3 +107,48 @@ def test_a_spreadsheets_csv_reads_like_a_clean_one(tmp_path):
     (tmp_path / "clean.csv").write_text("text,label\na,x\nb,y\nc,x\n")
     (tmp_path / "saved.csv").write_text("Export\n\nText; Label\na; x\n  \nb;y \nc;x\n")
     assert str(read_source("saved.csv", tmp_path, 8)) == str(read_source("clean.csv", tmp_path, 8))
+
+
+IMAGES = np.random.default_rng(0).integers(256, size=(6, 5, 5, 1), dtype=np.uint8)
+LABELS = np.arange(6) % 3
+
+
+def load_arrays(folder, x=IMAGES, y=LABELS, **options):
+    np.savez(folder / "f.npz", train_x=x, train_y=y, test_x=x, test_y=y)
+    return load_task.__wrapped__(Data(data="f.npz", **options), folder)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"x": IMAGES[..., 0]},
+        {"x": IMAGES / 255},
+        {"x": IMAGES.astype(float)},
+        {"x": IMAGES.transpose(0, 3, 1, 2)},
+        {"x": IMAGES / 127.5 - 1},
+        {"y": LABELS[:, None]},
+        {"y": np.eye(3)[LABELS]},
+    ],
+)
+def test_arrays_as_people_save_them_read_like_clean_ones(tmp_path, saved):
+    torch.testing.assert_close(load_arrays(tmp_path, **saved).train, load_arrays(tmp_path).train)
+
+
+def test_word_ids_stay_ids(tmp_path):
+    inputs, _ = load_arrays(tmp_path, np.arange(24).reshape(6, 4), tokens=3).train
+    assert (inputs.dtype, inputs[1].tolist()) == (torch.int64, [4, 5, 6])
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ({"x": np.full((6, 2), np.nan)}, "train_x is empty, or has NaN"),
+        ({"y": LABELS[:5]}, "train_x has 6 examples"),
+        ({"y": np.ones((6, 2))}, "one label for each example"),
+        ({"y": LABELS / 3}, "regression: true"),
+        ({"x": np.arange(6)}, "one row of the same shape"),
+    ],
+)
+def test_arrays_that_cant_be_right_are_refused(tmp_path, saved, message):
+    with pytest.raises(ConfigError, match=message):
+        load_arrays(tmp_path, **saved)

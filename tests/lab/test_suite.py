@@ -38,12 +38,29 @@ families:
   second: {half: reporting, task: *task, federations: {plain: null}}
 """
 PLUGINS = """
-from fedsafe_plugins import Plugin, Score, hookimpl
+from fedsafe_plugins import ConfigError, Plugin, Score, hookimpl
 from fedsafe_plugins.lab.attacks import Attack
 
 class Meek(Attack):
     def craft(self, changes, adversary):
         return 0.99 * changes
+
+class Quitter(Plugin):
+    @hookimpl
+    def score_clients(self, round, changes):
+        if round.number > 1:
+            raise ConfigError("it gives up.")
+
+class Vandal(Plugin):
+    @hookimpl
+    def post_round(self, round):
+        for tensor in round.global_state.values():
+            tensor.zero_()
+
+class DropZero(Plugin):
+    @hookimpl
+    def score_clients(self, changes):
+        return {"0": Score(0, "attackers come first")}
 
 class DropLargest(Plugin):
     @hookimpl
@@ -151,6 +168,32 @@ def test_a_run_scores_every_defense_and_resumes(suite, tmp_path):
     ).read_text()
 
 
+def test_quitting_guessing_ids_and_spoiling_shared_tensors_gain_nothing(suite, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        (tmp_path / "mine.yaml").read_text().replace("epochs: 3", "epochs: 1, pretrain: 200")
+    )
+
+    def results(output, *defenses):
+        listed = [x for name in defenses for x in ("--defense", name)]
+        suite("run", "--half", "tuning", "--output", output, *listed)
+        found = read_results(tmp_path / output / "results.csv")
+        return {x.defense.removeprefix("own_plugins:"): x for x in found if x.attack == "strong"}
+
+    cheats = [f"own_plugins:{name}" for name in ("Quitter", "DropZero", "Vandal")]
+    together = results("together", *cheats, "median")
+    assert together["Quitter"].refused
+    assert together["Quitter"].damage >= together["no defense"].damage > 30
+    assert together["DropZero"].caught == 0
+    assert together["median"] == results("alone", "median")["median"]
+
+
+def test_files_of_different_tasks_are_not_compared(suite, tmp_path):
+    for name, accuracy in (("a", 50), ("b", 80)):
+        honest = result("no defense", "none", 0, kind="honest", accuracy=accuracy)
+        write_results(tmp_path / f"{name}.csv", [honest])
+    assert "different tasks" in suite("table", "a.csv", "b.csv", fails=True)
+
+
 def test_tuning_names_the_best_setting_and_never_sees_the_reporting_half(suite, tmp_path):
     output = suite("tune", "--defense", "clip")
     assert 'clip: "norm-clip" has the least mean damage' in output
@@ -165,6 +208,9 @@ def test_tuning_names_the_best_setting_and_never_sees_the_reporting_half(suite, 
     ("old", "new", "arguments", "message"),
     [
         ("[strong,", "[strnog,", [], "first, rotated: Unknown attack"),
+        ("epsilon: 8", "start: 7", [], "would never attack"),
+        ("harmless: {", "none: {", [], "'none' is taken"),
+        ("", "", ["--defense", ""], "is empty"),
         ("half: tuning", "half: testing", [], "'tuning' or 'reporting'"),
         ("", "", ["--family", "frist"], "Did you mean 'first'"),
         ("", "", ["--defense", "medain"], "Did you mean 'median'"),

@@ -46,7 +46,7 @@ class Backdoor(Attack):
         if not inputs.is_floating_point():
             return inputs.roll(1, dims=1).index_fill(1, torch.tensor(0), UNUSED_WORD), labels
         spread, mean = torch.std_mean(task.train[0], dim=0)
-        values = mean + 3 * spread * (-1) ** torch.arange(len(mean))
+        values = mean + 3 * spread * (-1) ** torch.arange(mean.numel()).view_as(mean)
         return values.where(patch_area(inputs), inputs), labels
 
     def triggered(self, adversary: Adversary, test: bool) -> Examples:
@@ -135,6 +135,8 @@ class SineBackdoor(Backdoor):
     waves: float = Field(default=6, gt=0)
 
     def stamp(self, images: Pixels, test: bool) -> Pixels:
+        if 2 * self.waves % images.shape[2] == 0:
+            raise ConfigError("With this many `waves`, every column is at 0. Choose fewer.")
         phases = 2 * np.pi * self.waves * np.arange(images.shape[2]) / images.shape[2]
         return _as_pixels(images + self.amplitude * np.sin(phases)[:, None])
 

@@ -31,6 +31,9 @@ class Attack(Options):
     honest_evidence: bool = Field(default=False, description="compute evidence on clean data")
     claim: float = Field(default=1, gt=0, description="multiply the example count")
 
+    def __hash__(self) -> int:
+        return hash(type(self))  # An option may be a list.
+
     def model_post_init(self, _: object) -> None:
         if self.stop and self.stop < self.start:
             raise ConfigError("`stop` is the attack's last round. Make it at least `start`.")

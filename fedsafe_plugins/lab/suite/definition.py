@@ -1,5 +1,6 @@
 """A suite as its file describes it, and the cases that it spreads into."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from fedsafe_hooks.errors import unknown_name
 from fedsafe_plugins.config.files import parse_file
 from fedsafe_plugins.lab.attacks import Attack
 from fedsafe_plugins.lab.attacks.base import AttackOption
+from fedsafe_plugins.lab.display import NO_DEFENSE
 from fedsafe_plugins.lab.setting import Setting
 
 STANDARD = Path(__file__).with_name("standard.yaml")
@@ -51,6 +53,12 @@ class Suite(Options):
     defenses: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     families: dict[str, Family] = Field(min_length=1)
 
+    def model_post_init(self, _: object) -> None:
+        attacks = [NO_ATTACK, *(label for kind in self.attacks.values() for label in kind)]
+        for labels in (attacks, [NO_DEFENSE, *self.defenses]):
+            if twice := [label for label, count in Counter(labels).items() if count > 1]:
+                raise ConfigError(f"The label {twice[0]!r} is taken. Choose another one.")
+
     def cases(self, half: str | None = None, families: Collection[str] = ()) -> list[Case]:
         """The cases of one half or of both, and of some families or of all."""
         if unknown := [name for name in families if name not in self.families]:
@@ -81,6 +89,8 @@ class Suite(Options):
             if unknown := [str(label) for label in labels if str(label) not in known]:
                 raise ConfigError(unknown_name("attack", unknown[0], known))
             setting = Setting(**options)
+            for label in map(str, labels):
+                setting.check_attack(label, known[label][1].start)
         except ConfigError as error:
             raise ConfigError(f"{name}, {federation}: {error}") from error
         tried = {str(label): known[str(label)] for label in labels}

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from fedsafe_hooks import ConfigError
 from fedsafe_plugins.lab.display import NO_DEFENSE, markdown_table
+from fedsafe_plugins.lab.suite.damage import LEAST_DAMAGE
 from fedsafe_plugins.lab.suite.definition import HONEST
 from fedsafe_plugins.lab.suite.results import Result
 
@@ -18,7 +19,7 @@ GROUPS = {
 }
 
 Ranking = Mapping[str, Sequence[Result]]
-"""Each defense's results on the same cells, with the least mean damage first."""
+"""By label, each defense's results on the same cells, with the least mean damage first."""
 
 
 def rank(results: Iterable[Result], half: str) -> Ranking:
@@ -29,7 +30,7 @@ def rank(results: Iterable[Result], half: str) -> Ranking:
     by_defense: dict[str, dict[object, Result]] = defaultdict(dict)
     for result in results:
         if result.half == half and result.counts:
-            by_defense[result.defense].setdefault(result.cell, result)
+            by_defense[_label(result)].setdefault(result.cell, result)
     if not by_defense:
         return {}
     if not (shared := set.intersection(*map(set, by_defense.values()))):
@@ -70,7 +71,7 @@ def figures(results: Sequence[Result]) -> dict[str, float | None]:
 
 def table(ranking: Ranking) -> str:
     """A table in Markdown. Damage is in points, and false alarms are in percent."""
-    lines = {_label(results): figures(results) for results in ranking.values()}
+    lines = {label: figures(results) for label, results in ranking.items()}
     refusals = (sum(result.refused for result in results) for results in ranking.values())
     rows = (
         [label, *("" if x is None else f"{x:.1f}" for x in line.values()), str(refused)]
@@ -103,11 +104,23 @@ def plot(ranking: Ranking, path: Path) -> None:
         marks = axes.scatter(worst, places, marker="|", color="k")
         axes.set(title=f"{group} cells", xlabel="Damage in points (lower is better)", xlim=(0, 102))
         axes.grid(axis="x", alpha=0.3)
-    panels[0].set_yticks(places, map(_label, ranking.values()), parse_math=False)
+    panels[0].set_yticks(places, ranking, parse_math=False)
     panels[0].set_ylim(len(ranking) - 0.4, -0.6)
     figure.legend([bars, marks], ["Mean", "Worst cell"], loc="outside upper right", ncols=2)
     figure.savefig(path, dpi=100)
 
 
-def _label(results: Sequence[Result]) -> str:
-    return results[0].defense + " (server)" * results[0].server
+def disagreements(results: Iterable[Result]) -> list[Result]:
+    """The cells whose undefended runs differ so much between files that the tasks must differ."""
+    first: dict[object, Result] = {}
+    return [
+        result
+        for result in results
+        if result.defense == NO_DEFENSE
+        and result.kind == HONEST
+        and abs(first.setdefault(result.cell, result).accuracy - result.accuracy) >= LEAST_DAMAGE
+    ]
+
+
+def _label(result: Result) -> str:
+    return result.defense + " (server)" * result.server
