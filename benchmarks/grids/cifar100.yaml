@@ -1,4 +1,4 @@
-# FedRACE's setting (its Tables 4 and 5), at 25 rounds. docs/lab.md describes the data files.
+# FedRACE's setting (its Tables 4 and 5), at 25 rounds. `fedsafe suite data` builds its data.
 - seeds: &seeds [21, 22, 23]
   tasks: &tasks
     CIFAR-100:

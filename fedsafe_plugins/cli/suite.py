@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fedsafe_plugins.lab.suite.results import Result
 
 # The table has twelve columns, which a narrower console would cut off.
-TABLE_WIDTH = 150
+TABLE_WIDTH = 140
 
 _data = click.option(
     "--data", type=NEW_FOLDER, default="data", show_default=True, help="The folder of data sets."
@@ -176,21 +176,25 @@ def _prepare(
 
 def _summarise(results: "Sequence[Result]", output: Path | None) -> None:
     from rich.console import Console
-    from rich.markdown import Markdown
+    from rich.table import Column, Table
 
-    from fedsafe_plugins.lab.suite.summary import HALVES, coverage, plot, rank, table
+    from fedsafe_plugins.lab.suite.summary import HALVES, coverage, markdown, plot, rank, table
 
     rankings = {half: ranking for half in HALVES if (ranking := rank(results, half))}
     if not rankings:
         raise click.ClickException("There are no results. Make some with `fedsafe suite run`.")
-    text = "\n".join(
-        f"## The {half} half\n\n{coverage(ranking)}\n\n{table(ranking)}"
-        for half, ranking in rankings.items()
-    )
-    Console(width=max(TABLE_WIDTH, Console().width)).print(Markdown(text))
+    console = Console(width=max(TABLE_WIDTH, Console().width), markup=False, highlight=False)
+    for half, ranking in rankings.items():
+        (first, *others), rows = table(ranking)
+        columns = (Column(heading, justify="right", max_width=10) for heading in others)
+        shown = Table(Column(first, overflow="fold"), *columns, box=None, padding=(0, 0, 0, 1))
+        for row in rows:
+            shown.add_row(*row)
+        console.print(f"The {half} half. {coverage(ranking)}\n", shown, "")
     click.echo("Damage is in points, and false alarms are in percent. Lower is better.")
     if output:
         output.mkdir(parents=True, exist_ok=True)
+        text = "\n".join(f"## The {half} half\n\n{markdown(x)}" for half, x in rankings.items())
         (output / "table.md").write_text(text, encoding="utf-8")
         for half in HALVES:
             (output / f"{half}.png").unlink(missing_ok=True)

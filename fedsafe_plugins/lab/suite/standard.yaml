@@ -49,67 +49,72 @@ defenses:
   fedrace paper: [{name: fedrace, rule: paper}]
   screening: [[]]
   alignins:
-    - {name: alignins}
     - {name: alignins, cosine_radius: 1.5, sign_radius: 1.5}
+    - {name: alignins}
     - {name: alignins, cosine_radius: 2, sign_radius: 2}
   backdoor-indicator:
-    - {name: backdoor-indicator}
     - {name: backdoor-indicator, goal: 0.1}
     - {name: backdoor-indicator, threshold: 0.95}
+    - {name: backdoor-indicator, goal: 0.05}
+    - {name: backdoor-indicator}
   bulyan:
-    - {name: bulyan}
     - {name: bulyan, malicious: 10%}
+    - {name: bulyan}
   centered-clip:
     - {name: centered-clip}
     - {name: centered-clip, steps: 3}
   dnc:
-    - {name: dnc, malicious: 10%}
-    - {name: dnc, malicious: 20%}
+    - {name: dnc, malicious: 40%}
     - {name: dnc, malicious: 30%}
+    - {name: dnc, malicious: 20%}
+    - {name: dnc, malicious: 10%}
   fedrola:
     - {name: fedrola}
     - {name: fedrola, threshold: 0.6}
   flair:
-    - {name: flair, malicious: 10%}
     - {name: flair, malicious: 20%}
+    - {name: flair, malicious: 30%}
+    - {name: flair, malicious: 10%}
   flame:
     - {name: flame}
     - {name: flame, noise: 0.01}
   flshield:
-    - {name: flshield, form: cluster}
     - {name: flshield, form: bijective}
+    - {name: flshield, form: cluster}
   fltrust: [{name: fltrust, train: as-clients}]
   foolsgold: [foolsgold]
   geometric-median: [geometric-median]
   krum:
-    - {name: krum}
     - {name: krum, malicious: 20%}
+    - {name: krum}
   median: [median]
   multi-krum:
-    - {name: multi-krum, malicious: 10%}
-    - {name: multi-krum, malicious: 20%}
     - {name: multi-krum}
+    - {name: multi-krum, malicious: 20%}
+    - {name: multi-krum, malicious: 10%}
   multi-metrics:
-    - {name: multi-metrics}
     - {name: multi-metrics, keep: 0.5}
+    - {name: multi-metrics}
     - {name: multi-metrics, keep: 0.7}
   nnm with median:
-    - [{name: nnm, malicious: 20%}, median]
     - [nnm, median]
+    - [{name: nnm, malicious: 20%}, median]
   norm-clip: [norm-clip]
   residual:
-    - {name: residual}
     - {name: residual, width: 1}
+    - {name: residual}
   rlr:
-    - {name: rlr, threshold: 0.1}
     - {name: rlr, threshold: 0.25}
     - {name: rlr}
+    - {name: rlr, threshold: 0.1}
   trimmed-mean:
-    - {name: trimmed-mean}
     - {name: trimmed-mean, trim: 0.35}
+    - {name: trimmed-mean, trim: 0.45}
+    - {name: trimmed-mean}
   validation-gate:
-    - {name: validation-gate}
+    - {name: validation-gate, tolerance: 0}
     - {name: validation-gate, tolerance: 0.02}
+    - {name: validation-gate}
 
 # Every federation is an honest cell, and one more cell for each of its attacks. The attackers are
 # the first clients, so the site that differs is the last.

@@ -69,15 +69,20 @@ def figures(results: Sequence[Result]) -> dict[str, float | None]:
     }
 
 
-def table(ranking: Ranking) -> str:
-    """A table in Markdown. Damage is in points, and false alarms are in percent."""
+def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows. Damage is in points, and false alarms are in percent."""
     lines = {label: figures(results) for label, results in ranking.items()}
     refusals = (sum(result.refused for result in results) for results in ranking.values())
     rows = (
         [label, *("" if x is None else f"{x:.1f}" for x in line.values()), str(refused)]
         for (label, line), refused in zip(lines.items(), refusals, strict=True)
     )
-    return markdown_table(["Defense", *next(iter(lines.values())), "Cells refused"], rows)
+    return ["Defense", *next(iter(lines.values())), "Cells refused"], list(rows)
+
+
+def markdown(ranking: Ranking) -> str:
+    """The table, under a sentence that says what it rests on."""
+    return f"{coverage(ranking)}\n\n{markdown_table(*table(ranking))}"
 
 
 def coverage(ranking: Ranking) -> str:
