@@ -149,7 +149,7 @@ def table(files: Sequence[Path], output: Path | None) -> None:
     results = [result for file in files for result in read_results(file)]
     if odd := disagreements(results):
         raise click.ClickException(
-            f"These files are of different tasks: {odd[0].family}, {odd[0].federation} has another "
+            f"These files are of different tasks: {odd[0].cell[:2]} has another "
             "accuracy with no defense in each. Run the defenses on the same suite and data."
         )
     _summarise(results, output)

@@ -137,9 +137,18 @@ def test_results_come_back_whole_and_stay_text_in_a_spreadsheet(tmp_path):
     write_results(path := tmp_path / "results.csv", results)
     assert "'=cmd" in path.read_text()
     assert read_results(path) == results
-    path.write_text(path.read_text().replace("1.25", "much"))
-    with pytest.raises(ConfigError, match=r"line 2: damage"):
-        read_results(path)
+    text = path.read_text()
+    path.write_text(text.replace("lifespan", "lifespan,remarks"))
+    assert read_results(path) == results
+    for old, new, message in [
+        ("1.25", "much", "line 2: damage"),
+        ("reporting", "report", "line 2: half"),
+        (text.splitlines()[1], "", "no results"),
+    ]:
+        path.write_text(text.replace(old, new))
+        with pytest.raises(ConfigError, match=message):
+            read_results(path)
+    assert "\x1b" not in "".join(rank([result("\x1b[2Jmine", "x", 1)], "reporting"))
 
 
 def test_a_run_scores_every_defense_and_resumes(suite, tmp_path):

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import Field
 
@@ -17,9 +17,11 @@ from fedsafe_plugins.lab.display import NO_DEFENSE
 from fedsafe_plugins.lab.setting import Setting
 
 STANDARD = Path(__file__).with_name("standard.yaml")
-HONEST, NO_ATTACK = "honest", "none"
+HONEST: Final = "honest"
+NO_ATTACK = "none"
 
 Half = Literal["tuning", "reporting"]
+Honest = Literal["honest"]
 Kind = Literal["untargeted", "label", "backdoor"]
 
 
@@ -27,11 +29,11 @@ Kind = Literal["untargeted", "label", "backdoor"]
 class Case:
     """One federation under one attack, or under none. Every defense is tried on it."""
 
-    half: str
+    half: Half
     family: str
     federation: str
     attack_label: str
-    kind: str
+    kind: Kind | Honest
     setting: Setting
     attack: Attack | None
     siblings: tuple[Attack, ...]
@@ -95,9 +97,10 @@ class Suite(Options):
             raise ConfigError(f"{name}, {federation}: {error}") from error
         tried = {str(label): known[str(label)] for label in labels}
         siblings = tuple(attack for _, attack in tried.values())
-        return [
-            Case(family.half, name, federation, label, kind, setting, attack, siblings)
-            for label, (kind, attack) in [(NO_ATTACK, (HONEST, None)), *tried.items()]
+        honest = Case(family.half, name, federation, NO_ATTACK, HONEST, setting, None, siblings)
+        return [honest] + [
+            replace(honest, attack_label=label, kind=kind, attack=attack)
+            for label, (kind, attack) in tried.items()
         ]
 
 

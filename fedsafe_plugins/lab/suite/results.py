@@ -8,6 +8,7 @@ from typing import Any
 
 from fedsafe_hooks import ConfigError, Options
 from fedsafe_plugins.lab.display import escape_formula, unescape_formula
+from fedsafe_plugins.lab.suite.definition import Half, Honest, Kind
 from fedsafe_plugins.models.llm.tables import table_records
 from fedsafe_plugins.storage.atomic import write_atomically
 
@@ -15,11 +16,11 @@ from fedsafe_plugins.storage.atomic import write_atomically
 class Result(Options):
     """One defense in one case. The measures are in percent, or percentage points."""
 
-    half: str
+    half: Half
     family: str
     federation: str
     attack: str
-    kind: str
+    kind: Kind | Honest
     seed: int
     defense: str
     server: bool
@@ -67,8 +68,11 @@ def read_results(path: Path) -> list[Result]:
         text = path.read_text(encoding="utf-8-sig")
         for line, row in table_records(text, {"defense", "damage"}.issubset, "defense and damage"):
             place = f", {line}"
-            fields: dict[str, Any] = {key: unescape_formula(x.strip()) for key, x in row.items()}
-            results.append(Result(**{key: x for key, x in fields.items() if x}))
+            given = {key: x for key in Result.model_fields if (x := row.get(key, "").strip())}
+            fields: dict[str, Any] = {key: unescape_formula(x) for key, x in given.items()}
+            results.append(Result(**fields))
+        if not results:
+            raise ValueError("it has no results")
     except (OSError, ValueError, csv.Error, ConfigError) as error:
         raise ConfigError(
             f"Can't read {path}{place}: {str(error).rstrip('.')}. Name a results.csv from "

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from fedsafe_hooks import ConfigError
+from fedsafe_plugins.audit.text import visible
 from fedsafe_plugins.lab.display import NO_DEFENSE, markdown_table
 from fedsafe_plugins.lab.suite.damage import LEAST_DAMAGE
 from fedsafe_plugins.lab.suite.definition import HONEST
@@ -128,4 +129,4 @@ def disagreements(results: Iterable[Result]) -> list[Result]:
 
 
 def _label(result: Result) -> str:
-    return result.defense + " (server)" * result.server
+    return visible(result.defense) + " (server)" * result.server
