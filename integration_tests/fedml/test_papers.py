@@ -16,7 +16,8 @@ from tiny_llm import UNWANTED, WANTED, build_tiny_model
 def test_fedrace_stops_label_flippers(run, kind, rule, tmp_path, logged):
     task = Digits((200,) * 7, poisoned=(2, 5), rounds=4)
     config = {"defenses": [{"name": "fedrace", "rule": rule}, Witness()], "output_dir": tmp_path}
-    defended = task.accuracy(run(kind, task, config))
+    # The paper's rule votes on random subsets, and a deployment would draw a new seed each time.
+    defended = task.accuracy(run(kind, task, config | {"seed": 0}))
     assert flagged(logged()[-1]) == [client_id(kind, 2), client_id(kind, 5)]
     for verdict in logged()[-1]["verdicts"].values():
         assert "fedrace.representations" in verdict["reasons"][-1]
