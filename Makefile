@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint unit integration other-environments
+.PHONY: demo test lint unit integration flower openfedllm other-environments
 
 demo: .venv/demo.ready
 	$(BIN)/fedsafe demo
@@ -16,14 +16,18 @@ lint: .venv/test.ready
 	$(BIN)/lint-imports
 
 # The tests' models are tiny, and on a busy machine threads would wait for each other.
-unit integration other-environments: export OMP_NUM_THREADS = 1
+unit flower openfedllm other-environments: export OMP_NUM_THREADS = 1
 
 unit: .venv/test.ready
 	$(BIN)/pytest tests
 
-# The newest Flower, and a stand-in for OpenFedLLM.
-integration: .venv/test.ready
+# The newest Flower, and a stand-in for OpenFedLLM. They are two jobs, so that no core is left idle.
+integration: flower openfedllm
+
+flower: .venv/test.ready
 	$(BIN)/pytest integration_tests/flower
+
+openfedllm: .venv/test.ready
 	$(BIN)/pytest integration_tests/openfedllm
 
 # FedML and the oldest Flower, which can't share this environment.
