@@ -146,7 +146,7 @@ def _rounds(
             done += 1
             yield last
     except FedSafeError as error:
-        if not cell.in_suite or isinstance(error, PluginError):
+        if not cell.in_suite or cell.defenses is None or isinstance(error, PluginError):
             raise
         stopped.append(str(error))
         if last and not all(

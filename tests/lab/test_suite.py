@@ -196,6 +196,13 @@ def test_quitting_guessing_ids_and_spoiling_shared_tensors_gain_nothing(suite, t
     assert together["median"] == results("alone", "median")["median"]
 
 
+def test_an_error_in_a_reference_run_is_no_refusal(suite, tmp_path):
+    path = tmp_path / "mine.yaml"
+    text = path.read_text().replace("model: mlp", "model: logistic")
+    path.write_text(text.replace("name: ipma, epsilon: 8", "name: pgd, start: 2"))
+    assert "another model" in suite("run", "--defense", "median", fails=True)
+
+
 def test_files_of_different_tasks_are_not_compared(suite, tmp_path):
     for name, accuracy in (("a", 50), ("b", 80)):
         honest = result("no defense", "none", 0, kind="honest", accuracy=accuracy)
