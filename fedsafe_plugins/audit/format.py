@@ -5,7 +5,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field
 from typing_extensions import NotRequired, TypedDict
 
-Status = Literal["judged", "rejected", "lost", "idle"]
+Status = Literal["judged", "watched", "rejected", "lost", "idle"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -62,7 +62,7 @@ class TensorBoard(Plugin):
         }
         for id_, verdict in outcome.verdicts.items():
             has_curve = id_ in self._shown or len(self._shown) < self.clients
-            if has_curve and verdict.status in ("judged", "rejected"):
+            if has_curve and verdict.status in ("judged", "watched", "rejected"):
                 self._shown.add(id_)
                 figures[f"fedsafe trust/{shortened(id_)}"] = verdict.weight
         for tag, value in figures.items():

@@ -10,7 +10,7 @@ import torch
 from fedsafe_hooks import Aggregate, Round, Score, Scores, SkipRound
 from fedsafe_plugins.engine.averaging import WeightedChanges
 from fedsafe_plugins.engine.drafts import MemoryDraft
-from fedsafe_plugins.engine.limit import MAX_PULL, pull_factors
+from fedsafe_plugins.engine.limit import pull_factors
 from fedsafe_plugins.engine.plugins import BoundPlugin
 from fedsafe_plugins.engine.results import checked_change, checked_transform
 from fedsafe_plugins.engine.verdicts import VerdictBuilder
@@ -89,7 +89,7 @@ class Aggregation:
         shares = survivors.shares if weighs else torch.full_like(survivors.shares, 1 / len(changes))
         factors = pull_factors(changes, shares, self.memories[LIMIT].run)
         limited = {
-            id_: Score(1, f"its change was scaled by {factor:.2g}, to {MAX_PULL:g} typical pulls")
+            id_: Score(1, _why_limited(factor), watched=True)
             for id_, factor in zip(changes.ids, factors.tolist(), strict=True)
             if factor < 1
         }
@@ -123,6 +123,14 @@ class Aggregation:
         except SkipRound as skip:
             self._scores.append((plugin.name, skip.scores))
             raise SkipRound(f"{plugin.name}: {skip}") from None
+
+
+def _why_limited(factor: float) -> str:
+    part = f"{int(100 * factor)}%" if factor >= 0.01 else "less than 1%"
+    return (
+        "its update would move the model much more than a typical one, "
+        f"so it is scaled down to {part} of its size"
+    )
 
 
 def weighs(rule: BoundPlugin) -> bool:

@@ -7,6 +7,7 @@ from fedsafe_plugins.audit.log import logger
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.engine.history import History
 from fedsafe_plugins.engine.plugins import BoundPlugin
+from fedsafe_plugins.engine.results import checked_blind_spots
 
 
 class PluginSet:
@@ -17,6 +18,7 @@ class PluginSet:
         self.host = Host()
         self.server: Server | None = None
         """What the plugins were started with. None until they have been."""
+        self.blind_spots: tuple[str, ...] = ()
         self._config = config
         self._unusable: dict[BoundPlugin, str] = {}
 
@@ -35,7 +37,7 @@ class PluginSet:
     def views(self, round: Round, history: History) -> dict[BoundPlugin, Round]:
         """The round as each plugin sees it. The first call starts them."""
         host = replace(self.host, model=round.server.model) if self.server is None else None
-        views = {}
+        views, blind_spots = {}, []
         for plugin in self.listed:
             if plugin in self._unusable or (plugin.observes and not self.host.is_main_process):
                 continue
@@ -43,13 +45,16 @@ class PluginSet:
             try:
                 if host:
                     memory = history.memories[plugin.name]
-                    plugin.call("start_run", round=view, host=host, memory=memory)
+                    answer = plugin.call("start_run", round=view, host=host, memory=memory)
+                    blind_spots += checked_blind_spots(plugin.name, answer)
             except FedSafeError as error:
                 if self._config.enforcing:
                     raise
                 logger.warning("fedsafe: monitor mode can't judge this. %s", error)
                 self._unusable[plugin] = str(error)
                 del views[plugin]
+        if host:
+            self.blind_spots = tuple(dict.fromkeys(blind_spots))
         self.server = round.server
         return views
 

@@ -1,6 +1,7 @@
 """Checking what hooks return, so that a plugin's mistake is named and never reaches the model."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
@@ -22,7 +23,28 @@ def checked_scores(name: str, scores: object) -> Scores:
                 f"{name} gave client {id_!r} {score!r}. It must be a Score of plain numbers, "
                 "none of them NaN, with a weight in [0, 1]."
             )
+        if not isinstance(score.watched, bool):
+            raise PluginError(
+                f"{name} gave client {id_!r} watched={score.watched!r}. It must be True or False."
+            )
+        if not _are_signals(score.signals):
+            raise PluginError(
+                f"{name} gave client {id_!r} signals={reprlib.repr(score.signals)}. They must map "
+                "names to plain numbers. Leave out a signal that has no value, or that is NaN."
+            )
     return scores
+
+
+def checked_blind_spots(name: str, result: object) -> list[str]:
+    """The result of `start_run`."""
+    if result is None:
+        return []
+    if isinstance(result, list | tuple) and all(isinstance(x, str) and x.strip() for x in result):
+        return list(result)
+    raise PluginError(
+        f"{name}: start_run must return None, or its blind spots as a list of sentences. "
+        f"It returned {reprlib.repr(result)}."
+    )
 
 
 def checked_transform(name: str, result: object, given: Changes) -> Changes:
@@ -67,7 +89,14 @@ def _is_valid(score: object) -> bool:
     if not isinstance(score, Score):
         return False
     numbers = [score.weight, *(x for x in (score.value, score.threshold) if x is not None)]
-    return (
-        all(isinstance(x, (float, int, Real)) and not math.isnan(x) for x in numbers)
-        and 0 <= score.weight <= 1
+    return all(map(_is_number, numbers)) and 0 <= score.weight <= 1
+
+
+def _are_signals(signals: object) -> bool:
+    return isinstance(signals, (dict, Mapping)) and all(
+        isinstance(name, str) and _is_number(value) for name, value in signals.items()
     )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (float, int, Real)) and not math.isnan(value)

@@ -42,17 +42,19 @@ class VerdictBuilder:
                 raise PluginError(f"{name} scored {reprlib.repr(id_)}, which is not in this round.")
             if score.reason or score.weight < FLAG_BELOW:
                 self.note(id_, f"{name}: {score.reason or f'weight {score.weight:.2f}'}")
-            earlier = self._scores[id_].get(name, _FULL_TRUST)
-            self._scores[id_][name] = Score(
-                float(score.weight) * earlier.weight, score.reason, score.value, score.threshold
-            )
+            elif score.watched:
+                self.note(id_, f"{name}: its update is unusual")
+            self._scores[id_][name] = _combined(self._scores[id_].get(name, _FULL_TRUST), score)
 
     def add_review(self, name: str, scores: Scores, survivors: Iterable[str]) -> bool:
         """Count in a review, which may not be the round's first. True if it blames a survivor."""
         before = [id_ for id_ in survivors if self.weight(id_) > 0]
-        first = {id_ for id_ in scores if name not in self._scores.get(id_, ())}
-        self.add(name, {id_: x for id_, x in scores.items() if id_ in first or not x.weight})
+        self.add(name, {id_: x for id_, x in scores.items() if self._is_news(name, id_, x)})
         return any(self.weight(id_) == 0 for id_ in before)
+
+    def _is_news(self, name: str, client_id: str, score: Score) -> bool:
+        earlier = self._scores.get(client_id, {}).get(name)
+        return earlier is None or not score.weight or (score.watched and not earlier.watched)
 
     def weight(self, client_id: str) -> float:
         """The product of the weights so far, unless the operator overrules them."""
@@ -70,7 +72,10 @@ class VerdictBuilder:
             weight, reasons = self.weight(id_), self._reasons[id_]
             if id_ in self._trusted and self._product(id_) < 1:
                 reasons = [*reasons, "operator: trusted, which overrules the defenses"]
-            verdicts[id_] = Verdict("judged", weight, tuple(reasons), scores)
+            watched = weight >= FLAG_BELOW and any(score.watched for score in scores.values())
+            verdicts[id_] = Verdict(
+                "watched" if watched else "judged", weight, tuple(reasons), scores
+            )
         for reply in self._dropped:
             blamed = reply.status == "rejected"
             reason = f"{'screening' if blamed else reply.status}: {reply.reason}"
@@ -81,3 +86,16 @@ class VerdictBuilder:
             if connection != id_ and len(connection) <= MAX_ID_LENGTH:
                 verdicts[id_] = replace(verdicts[id_], connection=connection)
         return dict(sorted(verdicts.items()))
+
+
+def _combined(earlier: Score, later: Score) -> Score:
+    """One plugin may score a client in several hooks. A later one doesn't erase the evidence."""
+    measured = earlier if later.value is None and earlier.value is not None else later
+    return Score(
+        float(later.weight) * earlier.weight,
+        later.reason or earlier.reason,
+        measured.value,
+        measured.threshold,
+        earlier.watched or later.watched,
+        {**earlier.signals, **later.signals},
+    )

@@ -24,6 +24,10 @@ class Score:
     reason: str = ""
     value: float | None = None
     threshold: float | None = None
+    watched: bool = False
+    """The client is unusual, keeps its weight and is blamed for nothing. `reason` says how."""
+    signals: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The named scores behind `value`."""
 
 
 Scores = Mapping[str, Score]
@@ -54,7 +58,8 @@ class Review:
 class Verdict:
     """What became of one reply. `weight` is the product of the defenses' weights."""
 
-    status: Literal["judged", "rejected", "lost", "idle"]
+    status: Literal["judged", "watched", "rejected", "lost", "idle"]
+    """A judged reply is "watched" if some score marks it as unusual, and it isn't flagged."""
     weight: float
     reasons: tuple[str, ...] = ()
     scores: Mapping[str, Score] = field(default_factory=dict)
@@ -67,6 +72,11 @@ class Verdict:
     def flagged(self) -> bool:
         """Whether the client stands accused."""
         return self.weight < FLAG_BELOW
+
+    @property
+    def watched(self) -> bool:
+        """Whether the client is unusual, without being accused."""
+        return self.status == "watched"
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +101,8 @@ class Outcome:
     _survivors: Callable[[], list[ClientUpdate]] = field(repr=False)
     notes: tuple[str, ...] = ()
     """What happened to the round as a whole, such as a repair of the model."""
+    blind_spots: tuple[str, ...] = ()
+    """What the defenses can't see in this setup, as their `start_run` hooks said."""
 
     @property
     def skipped(self) -> bool:
@@ -101,6 +113,11 @@ class Outcome:
     def flagged(self) -> list[str]:
         """The ids of the accused clients."""
         return [client for client, verdict in self.verdicts.items() if verdict.flagged]
+
+    @property
+    def watched(self) -> list[str]:
+        """The ids of the clients that are unusual, and not accused."""
+        return [client for client, verdict in self.verdicts.items() if verdict.watched]
 
     @cached_property
     def state(self) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ is the plugin's own and the only place for what it carries from round to round.
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 
 import pluggy
@@ -44,10 +44,13 @@ def initial_state(global_state: State) -> State | None:
 
 
 @hookspec
-def start_run(round: Round, host: Host, memory: Memory) -> None:
+def start_run(round: Round, host: Host, memory: Memory) -> Sequence[str] | None:
     """Get ready, before this process's first round, which is not round 1 in a resumed run.
 
     Raise `ConfigError` if `round.global_state` holds nothing to inspect.
+
+    Return the blind spots, if there are any: complete sentences, each naming something that this
+    setup can't see and the setting that would close the gap. The log and the report show them.
     """
 
 
