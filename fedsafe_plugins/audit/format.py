@@ -18,6 +18,8 @@ class LoggedScore(TypedDict):
     weight: _Fraction
     value: NotRequired[_Finite]
     threshold: NotRequired[_Finite]
+    watched: NotRequired[bool]
+    signals: NotRequired[dict[str, _Finite]]
 
 
 class LoggedVerdict(TypedDict):
@@ -44,3 +46,4 @@ class LoggedRound(TypedDict):
     seconds: Annotated[_Finite, Field(ge=0)]
     verdicts: dict[str, LoggedVerdict]
     notes: NotRequired[list[str]]
+    blind_spots: NotRequired[list[str]]

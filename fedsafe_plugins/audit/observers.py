@@ -55,6 +55,7 @@ class TensorBoard(Plugin):
         figures = {
             "fedsafe/replies": len(outcome.verdicts),
             "fedsafe/flagged": len(outcome.flagged),
+            "fedsafe/watched": statuses["watched"],
             "fedsafe/rejected": statuses["rejected"],
             "fedsafe/lost": statuses["lost"],
             "fedsafe/skipped": outcome.skip_reason is not None,

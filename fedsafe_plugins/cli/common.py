@@ -1,5 +1,6 @@
 """The option types, options and checks that several commands share."""
 
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +16,12 @@ quantize = click.option(
     "--quantize", type=click.Choice(["4bit", "8bit"]), help="Through bitsandbytes."
 )
 target_modules = click.option("--target-modules", metavar="A,B", help="[default: PEFT's]")
+
+
+def echo_text(text: str) -> None:
+    """Print text that holds client ids, which may be in a script that the terminal can't encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def require_llm_extra(purpose: str) -> None:

@@ -1,10 +1,11 @@
 """`fedsafe report`: what the guard decided in a run."""
 
 import json
-import sys
 from pathlib import Path
 
 import click
+
+from fedsafe_plugins.cli.common import echo_text
 
 JSON_VERSION = 1
 
@@ -22,12 +23,11 @@ JSON_VERSION = 1
 def command(folder: Path, as_json: bool, csv_path: Path | None, no_page: bool) -> None:
     """Explain a run: who was distrusted, when and why.
 
-    DIR is the run's output_dir, and the run may still be going. Prints a summary, and writes
-    DIR/report.html, which works offline.
+    DIR is the run's output_dir, or its log, and the run may still be going. Prints a summary, and
+    writes DIR/report.html, which works offline.
     """
-    from fedsafe_plugins.audit.log import LOG_NAME
     from fedsafe_plugins.audit.report.page import NEEDS_EXTRA, can_render, save_page
-    from fedsafe_plugins.audit.report.reader import read_log
+    from fedsafe_plugins.audit.report.reader import log_path, read_log
     from fedsafe_plugins.audit.report.spreadsheet import write_csv
     from fedsafe_plugins.audit.report.summary import summarise
     from fedsafe_plugins.audit.report.terminal import describe
@@ -35,7 +35,7 @@ def command(folder: Path, as_json: bool, csv_path: Path | None, no_page: bool) -
     run = read_log(folder)
     summary = summarise(run)
     if csv_path:
-        if csv_path.exists() and csv_path.samefile(folder / LOG_NAME):
+        if csv_path.exists() and csv_path.samefile(log_path(folder)):
             raise click.ClickException(f"{csv_path} is the run's log. Give --csv another file.")
         write_csv(summary, csv_path)
     page = save_page(run, summary, folder) if not no_page and can_render() else None
@@ -44,9 +44,6 @@ def command(folder: Path, as_json: bool, csv_path: Path | None, no_page: bool) -
             json.dumps({"version": JSON_VERSION, "page": page, **vars(summary)}, default=str)
         )
     else:
-        text = describe(summary) + (f"\n\nReport: {page}" if page else "")
-        # An id may be in a script that this terminal can't encode.
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+        echo_text(describe(summary) + (f"\n\nReport: {page}" if page else ""))
     if not (page or no_page):
         click.echo(NEEDS_EXTRA, err=True)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from fedsafe_plugins import Guard, Host, Plugin, State
+from fedsafe_plugins.audit.log import BLIND_SPOTS
 from fedsafe_plugins.defenses.live_probe import LiveProbe
 from fedsafe_plugins.defenses.live_probe.gradients import inspected_modules
 from fedsafe_plugins.doctor.findings import Findings, listening
@@ -30,6 +31,8 @@ def check_model(findings: Findings, guard: Guard, state: State) -> None:
                         inspected_modules(state)
                 elif not (defense.needs.server_model or defense.needs.server_data):
                     _start(guard, {name: defense}, state)
+    if guard.config.server:  # The trials go without it, so their blind spots aren't the run's.
+        findings.facts[:] = [x for x in findings.facts if not x.startswith(BLIND_SPOTS)]
 
 
 def _start(guard: Guard, defenses: dict[str, Plugin], state: State) -> None:

@@ -17,11 +17,12 @@ from fedsafe_hooks import (
     Plugin,
     PluginError,
     Round,
+    Server,
     State,
     Values,
 )
 from fedsafe_hooks.context import AskClients
-from fedsafe_plugins.audit.log import log_round, record, show_log
+from fedsafe_plugins.audit.log import held_back, log_round, record, show_log
 from fedsafe_plugins.config.model import Config
 from fedsafe_plugins.config.reading import ConfigSource, read_config
 from fedsafe_plugins.engine import resume, run_checks
@@ -197,6 +198,7 @@ class Guard:
             judgement = Judgement(
                 self.config, self.host, views, history, layout, given, global_state
             )
+            judgement.blind_spots = self._plugins.blind_spots
             judgement.judge()
             return judgement
 
@@ -239,6 +241,7 @@ class Guard:
         """End the run. Raises if it was never defended, or never got anywhere."""
         if self._saved.unread_rounds():
             self._open()
+        self._saved.announce()
         self._saved.release()
         run_checks.check_end(self.config, self._history.progress, self.host.name)
 
@@ -264,14 +267,25 @@ class Guard:
         self, state: State, ask: AskClients | None
     ) -> tuple[Layout, dict[BoundPlugin, Round]]:
         self._open()
-        config, progress, layout = self.config, self._history.progress, self.layout(state)
+        layout = self.layout(state)
         self._saved.require_reached(layout)
-        if (server := self._plugins.server) is None:
-            show_log()
+        if (server := self._plugins.server) is not None:
+            self._saved.announce()
+            return layout, self._views(layout, server, ask)
+        show_log()
+        with held_back() as blind_spots:
+            self._saved.announce()
             self.attach(self.host)
-            if not progress.rounds:
+            if not self._history.progress.rounds:
                 self._begin_run(state, layout)
-            server = lend(config, self.host, layout.global_state)
+            views = self._views(layout, lend(self.config, self.host, layout.global_state), ask)
+            blind_spots += self._plugins.blind_spots
+        return layout, views
+
+    def _views(
+        self, layout: Layout, server: Server, ask: AskClients | None
+    ) -> dict[BoundPlugin, Round]:
+        config, progress = self.config, self._history.progress
         round = Round(
             progress.rounds + 1,
             layout,
@@ -281,7 +295,7 @@ class Guard:
             server,
             self.identities.meant_by,
         )
-        return layout, self._plugins.views(round, self._history)
+        return self._plugins.views(round, self._history)
 
     def _begin_run(self, state: State, layout: Layout) -> None:
         check_patterns(state, layout, self.config)

@@ -54,7 +54,10 @@ class PluginSet:
                 self._unusable[plugin] = str(error)
                 del views[plugin]
         if host:
-            self.blind_spots = tuple(dict.fromkeys(blind_spots))
+            off = [
+                f"{x.name} is not running. {why}" for x, why in self._unusable.items() if x.judges
+            ]
+            self.blind_spots = tuple(dict.fromkeys(" ".join(x.split()) for x in off + blind_spots))
         self.server = round.server
         return views
 

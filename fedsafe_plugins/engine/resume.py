@@ -1,5 +1,6 @@
 """Saving a run, and telling whether a saved one can go on under this config and this model."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -48,6 +49,7 @@ class SavedRun:
         self.writes = True
         self.notes: list[str] = []
         """How the config differs from the saved one, for the next round's record."""
+        self._news: list[tuple[int, str]] = []
         self._loaded: History | None = None
         self._setup: Values = {}
         self._fingerprints: list[Tensor] = []
@@ -96,17 +98,23 @@ class SavedRun:
         rounds = saved["progress"]["rounds"] if saved else 0
         if self.writes:
             self._folder.roll_back_to(rounds)
-        for note in () if self.is_open else self.notes:
-            logger.warning("fedsafe: %s", note)
+        if not self.is_open:
+            self._news = [(logging.WARNING, note) for note in self.notes]
         history = self._loaded or History()
         if saved and not self._loaded:
             history, self._fingerprints = History.restore(saved), saved["landmarks"]
             self.checkpoint = Checkpoint(rounds, saved["model"], saved["server"])
-            logger.info("fedsafe: going on after round %d", rounds)
+            self._news.append((logging.INFO, f"going on after round {rounds}"))
         elif self._config.resume and not (saved or self.is_open):
-            logger.info("fedsafe: nothing to resume in %s yet", self._config.output_dir)
+            self._news.append((logging.INFO, f"nothing to resume in {self._config.output_dir} yet"))
         self.is_open, self._goes_on = True, self._goes_on or self.writes
         return history
+
+    def announce(self) -> None:
+        """Log what `open` found. It waits for this call, so that the blind spots can come first."""
+        news, self._news = self._news, []
+        for level, line in dict.fromkeys(news):
+            logger.log(level, "fedsafe: %s", line)
 
     def holds(self, layout: Layout) -> bool:
         """Whether this is the model that was last saved."""

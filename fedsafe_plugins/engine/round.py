@@ -59,6 +59,7 @@ class Judgement:
         self.state: State | None = None
         """The model to broadcast, once `review` has seen one."""
         self.notes: list[str] = []
+        self.blind_spots: tuple[str, ...] = ()
         self._config, self._host = config, host
         self._seconds = 0.0
         self._drilled: Collection[str] = ()
@@ -154,6 +155,7 @@ class Judgement:
             enforced=self._config.enforcing,
             seconds=self._seconds,
             notes=(*(self._aggregation.notes if self._aggregation else ()), *self.notes),
+            blind_spots=self.blind_spots,
             _state=lambda: survivors.state if state is None else _as_dict(state),
             _survivors=survivors.updates,
         )

@@ -374,6 +374,7 @@ class Session:
 def _counts(outcome: Outcome) -> dict[str, int]:
     return {
         "fedsafe-flagged": len(outcome.flagged),
+        "fedsafe-watched": len(outcome.watched),
         "fedsafe-lost": sum(verdict.status == "lost" for verdict in outcome.verdicts.values()),
         "fedsafe-skipped": int(outcome.skip_reason is not None),
     }

@@ -53,7 +53,8 @@ def test_monitor_mode_judges_and_changes_no_bit(run, kind, optimizer, tmp_path, 
     config = {"defenses": defenses, "mode": "monitor", "output_dir": tmp_path}
     plain = run(kind, task, settings=settings)
     assert_close(run(kind, task, config, settings), plain, rtol=0, atol=0)
-    assert {verdict["status"] for r in logged() for verdict in r["verdicts"].values()} == {"judged"}
+    statuses = {verdict["status"] for r in logged() for verdict in r["verdicts"].values()}
+    assert statuses - {"watched"} == {"judged"}
     assert client_id(kind, 1) in flagged(logged()[-1])
 
 

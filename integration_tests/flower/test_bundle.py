@@ -211,4 +211,5 @@ def test_a_client_needs_neither_torch_nor_this_package(serve, tmp_path):
     (tmp_path / "guard.yaml").write_text("{defenses: fedrace, output_dir: audit}")
     serve(grid, tmp_path / "guard.yaml", {"their_app/client.py": CLIENT})
     verdicts = json.loads((tmp_path / "audit/rounds.jsonl").read_text())["verdicts"]
-    assert [verdicts[id_]["status"] for id_ in "123"] == ["judged", "judged", "rejected"]
+    assert {verdicts[id_]["status"] for id_ in "12"} <= {"judged", "watched"}
+    assert verdicts["3"]["status"] == "rejected"

@@ -137,8 +137,9 @@ def test_both_apis_carry_evidence_and_questions_in_a_simulation(machine, tmp_pat
     for api, defense in (("message", "flshield"), ("older", "fedrace")):
         (round,) = read_rounds(tmp_path / api)
         verdicts = round["verdicts"].values()
-        assert Counter(v["status"] for v in verdicts) == {"judged": 5, "rejected": 1, "lost": 1}
-        assert all(defense in v["scores"] for v in verdicts if v["status"] == "judged")
+        statuses = Counter(v["status"].replace("watched", "judged") for v in verdicts)
+        assert statuses == {"judged": 5, "rejected": 1, "lost": 1}
+        assert all(defense in v["scores"] for v in verdicts if v["status"] in ("judged", "watched"))
         assert not round["skipped"]
 
 

@@ -84,7 +84,7 @@ def test_screening_alone_equals_the_unwrapped_run(run):
     plain, defended = run(), run([])
     assert same(plain, defended)
     assert [x.dtype for x in defended.arrays] == [x.dtype for x in START]
-    figures = {"fedsafe-flagged": 0, "fedsafe-lost": 0, "fedsafe-skipped": 0}
+    figures = {f"fedsafe-{name}": 0 for name in ("flagged", "watched", "lost", "skipped")}
     assert defended.train == pytest.approx(plain.train | figures)
     assert defended.evaluate == pytest.approx(plain.evaluate)
 

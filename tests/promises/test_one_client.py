@@ -51,7 +51,7 @@ def test_the_model_stays_valid_and_the_run_goes_on(stack):
             twins = copied.get(outcome.number) and len(federation.ids) == 2
             assert not outcome.skipped or twins or "gate" in outcome.skip_reason, seed
             others = (x for id_, x in outcome.verdicts.items() if id_ != hostile)
-            assert all(verdict.status == "judged" for verdict in others), seed
+            assert all(verdict.status in ("judged", "watched") for verdict in others), seed
 
 
 @pytest.mark.parametrize("stack", ["screening", "auto", "fedrace", "validation-gate,auto"])

@@ -36,7 +36,7 @@ HOSTILE_IDS = [
 
 
 def verdict(weight=1.0, status="judged", **fields):
-    share = 0.1 if weight and status == "judged" else 0.0
+    share = 0.1 if weight and status in ("judged", "watched") else 0.0
     plain = {"status": status, "weight": weight, "flagged": weight < 0.5, "share": share}
     return {**plain, "reasons": [], "scores": {}, **fields}
 
@@ -80,6 +80,27 @@ def eventful():
     ]
 
 
+def suspicious(value, threshold=1.0, signals=None, **fields):
+    """A verdict as a defense with a suspicion score logs it. From 0.6 up, it is watched."""
+    weight = float(value < threshold)
+    score = {"weight": weight, "value": value, "threshold": threshold}
+    score["signals"] = signals or {"size": value / 2, "direction": value}
+    status = "watched" if weight and value >= 0.6 else "judged"
+    plain = {"reasons": ["auto: its direction is odd"] * (value >= 0.6), "scores": {"auto": score}}
+    return verdict(weight, status, **plain | fields)
+
+
+def watching():
+    """`odd` is watched twice, and `bad` once before it is flagged. A resume closes a blind spot."""
+    values = {"plain": (0.1, 0.2, 0.1), "odd": (0.2, 0.7, 0.8), "bad": (0.9, 2.0, 2.5)}
+    spots = ["It can't see <b>backdoors</b>. Set `server`.", "It can't see \x1b[2J. Set `head`."]
+    return [
+        record(i + 1, {id_: suspicious(each[i]) for id_, each in values.items()})
+        | {"version": 2, "blind_spots": spots[: 1 if i == 2 else 2]}
+        for i in range(3)
+    ]
+
+
 def drill():
     """`seen` is caught twice in three rounds, `unseen` never, and `other` is flagged once."""
     return [
@@ -98,7 +119,7 @@ def drill():
 
 def hostile():
     """Each hostile text as an id, a reason, a connection, a defense's name and a skip's reason."""
-    score = {HOSTILE_IDS[6]: {"weight": 0.0, "value": 1e300}}
+    score = {HOSTILE_IDS[6]: {"weight": 0.0, "value": 1e300, "signals": {HOSTILE_IDS[6]: 1e300}}}
     verdicts = {
         id_: verdict(0.0, reasons=[id_], connection=id_, scores=score, drilled=True)
         for id_ in HOSTILE_IDS

@@ -10,7 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from report_support import HOSTILE_IDS, drill, eventful, hostile, record, verdict, write_log
+from report_support import (
+    HOSTILE_IDS,
+    drill,
+    eventful,
+    hostile,
+    record,
+    verdict,
+    watching,
+    write_log,
+)
 
 from fedsafe_plugins import ClientUpdate, FedSafeError, Guard
 from fedsafe_plugins.audit.format import LoggedRound, LoggedScore, LoggedVerdict
@@ -43,7 +52,17 @@ def test_totals(tmp_path):
         "notes": [],
         "replaced_rounds": 0,
         "defenses": ["fence", "operator"],
-        "replies": {"judged": 8, "rejected": 1, "lost": 2, "idle": 1, "flagged": 6, "excluded": 2},
+        "blind_spots": [],
+        "watched_clients": 0,
+        "replies": {
+            "judged": 8,
+            "watched": 0,
+            "rejected": 1,
+            "lost": 2,
+            "idle": 1,
+            "flagged": 6,
+            "excluded": 2,
+        },
         "flagged_clients": 2,
         "skipped": [
             {"round": 2, "mode": "monitor", "reason": "fence: too few"},
@@ -67,6 +86,9 @@ def test_totals(tmp_path):
         "mean_trust": 0.05,
         "last_flagged_round": 5,
         "last_flagged_reasons": ["fence: again"],
+        "watched": 0,
+        "last_watched_round": None,
+        "last_watched_reasons": [],
     }
     assert (late["id"], late["first_round"], late["last_round"]) == ("late", 4, 4)
     # A lost reply is logged with a weight of 1, which is not trust.
@@ -93,6 +115,39 @@ def test_monitor_mode_is_worded_as_what_would_have_happened(tmp_path):
     assert "round 2, would have skipped: fence: too few" in text
     assert "round skipped" not in text
     assert "Monitor mode in 2 of 5 rounds" in terminal_summary(write_log(tmp_path, eventful()))
+
+
+def test_watched_replies_are_counted_apart_from_flagged_ones(tmp_path):
+    summary = as_json(write_log(tmp_path, watching()))
+    assert [summary["replies"][kind] for kind in ("judged", "watched", "flagged")] == [9, 3, 2]
+    assert (summary["flagged_clients"], summary["watched_clients"]) == (1, 1)
+    odd = summary["clients"][1]
+    assert (odd["id"], odd["flagged"], odd["excluded"], odd["mean_trust"]) == ("odd", 0, 0, 1)
+    assert [spot["last_round"] for spot in summary["blind_spots"]] == [3, 2]
+
+    lines = report(tmp_path, "--no-page", "--csv", tmp_path / "t.csv").output.splitlines()
+    assert lines[:3] == [
+        "Blind spots:",
+        "  It can't see <b>backdoors</b>. Set `server`.",
+        "  In rounds 1 to 2: It can't see \\u{1b}[2J. Set `head`.",
+    ]
+    assert lines[4].endswith(
+        "2 of 9 flagged (0 by screening), 2 excluded. Without blame: 3 watched."
+    )
+    assert lines[-2].startswith("1 client watched.")
+    assert lines[-1] == "  odd: 2 of 3 rounds, last in round 3: auto: its direction is odd"
+    rows = csv.DictReader((tmp_path / "t.csv").read_text("utf-8-sig").splitlines())
+    assert [(row["flagged"], row["watched"]) for row in rows] == [
+        ("2", "1"),
+        ("0", "2"),
+        ("0", "0"),
+    ]
+
+
+def test_another_log_gets_a_page_of_its_own(tmp_path):
+    log = (write_log(tmp_path, eventful()) / "rounds.jsonl").rename(tmp_path / "copy.jsonl")
+    assert "5 rounds" in report(log).output
+    assert sorted(os.listdir(tmp_path)) == ["copy.jsonl", "copy.jsonl.html"]
 
 
 def test_a_drill_is_announced_with_its_result(tmp_path):
@@ -133,7 +188,7 @@ def test_rounds_that_were_run_again_count_once(tmp_path):
         ("[]", "Line 2 of .* is damaged"),
         (json.dumps(record(2, {"a": verdict(math.nan)})), "Line 2 .*verdicts.a.weight"),
         (json.dumps(record(2, {"\x1b\ud800": verdict(status="odd")})), "Line 2 .*status"),
-        ('{"version": 2}', "format version 2.*Upgrade"),
+        ('{"version": 3}', "format version 3.*Upgrade"),
     ],
     ids=["cut", "deep", "list", "nan", "status", "newer"],
 )

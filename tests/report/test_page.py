@@ -14,6 +14,7 @@ from report_support import (
     record,
     scored,
     verdict,
+    watching,
     write_log,
 )
 
@@ -128,6 +129,30 @@ def test_scores_reasons_and_skips(show):
     search(page, "away")
     expect(page.locator("#client-facts")).to_contain_text("never judged")
     expect(page.locator("#client-charts h3")).to_have_count(0)
+
+
+def test_a_watched_client_is_explained_and_not_accused(show):
+    page = show(watching())
+    expect(page.locator("#blind-spots li").first).to_contain_text("see <b>backdoors</b>.")
+    expect(page.locator(".tile:not(.alarm)", has_text="Replies watched")).to_contain_text("3")
+    expect(page.locator("main")).to_contain_text("A watched client is unusual")
+    colours = set()
+    for rank, text in enumerate(["trust 0.00, flagged", "watched, no blame", "trust 1.00"]):
+        x, y = cell(page, rank, 2)
+        colours.add(page.screenshot(clip={"x": x - 40, "y": y, "width": 1, "height": 1}))
+        page.mouse.move(x, y)
+        expect(page.locator("#tip")).to_contain_text(text)
+    assert len(colours) == 3
+
+    page.mouse.click(*cell(page, 1, 2))
+    expect(page.locator("#list [aria-current=true]")).to_have_text("oddwatched 2 of 3")
+    expect(page.locator("tr.chosen")).to_contain_text("watched, 10% share")
+    expect(page.locator("tr.chosen .signals")).to_have_text(
+        "Signals of auto: direction 0.7, size 0.35"
+    )
+    expect(page.locator("#client .accused, #list [aria-current=true] .accused")).to_have_count(0)
+    assert lines(page, 1)["flagged"] == [[], []]
+    assert lines(page, 2)["direction"] == [[1, 2, 3], [0.2, 0.7, 0.8]]
 
 
 def test_a_rounds_notes_are_shown_as_text(show):

@@ -15,16 +15,28 @@ from pydantic_core import to_json
 
 from fedsafe_plugins.audit.format import STATUSES
 from fedsafe_plugins.audit.report.reader import RunLog
-from fedsafe_plugins.audit.report.summary import ClientTotals, Summary, answered
+from fedsafe_plugins.audit.report.summary import ClientTotals, Summary, answered, watched
 from fedsafe_plugins.audit.text import visible
 
 MAP_CLIENTS = 1000
 MAP_COLUMNS = 1000
 BLOCK_VERDICTS = 5000
-# A map cell is a number, and lower is worse. Trust of 0 to 100 percent lies from `trust` up.
-CELLS = {"rejected": 0, "trust": 1, "lost": 102, "idle": 103, "absent": 255}
+# A map cell is a number, and lower is worse. Trust in percent is added to `flagged` or `trust`.
+CELLS = {
+    "rejected": 0,
+    "flagged": 1,
+    "watched": 51,
+    "trust": 2,
+    "lost": 103,
+    "idle": 104,
+    "absent": 255,
+}
 
-_TOTALS = [key for key in ClientTotals.__annotations__ if not key.startswith("last_flagged")]
+_TOTALS = [
+    key
+    for key in ClientTotals.__annotations__
+    if not key.startswith(("last_flagged", "last_watched"))
+]
 
 
 def pack(run: RunLog, summary: Summary) -> dict[str, str]:
@@ -43,6 +55,7 @@ def pack(run: RunLog, summary: Summary) -> dict[str, str]:
         },
         "rounds": _rounds(run),
         "defenses": [visible(name) for name in run.scores],
+        "signals": [[list(run.scores).index(name), visible(x)] for name, x in run.signals],
         "statuses": STATUSES,
         "map": _map(run, ranks),
     }
@@ -67,6 +80,7 @@ def _rounds(run: RunLog) -> dict[str, object]:
         "monitored": [round.mode == "monitor" for round in run.rounds],
         "skipped": [round.skip_reason is not None for round in run.rounds],
         "flagged": count(run.verdicts["flagged"]),
+        "watched": count(watched(run)),
         "updates": count(answered(run)),
     }
 
@@ -79,9 +93,9 @@ def _map(run: RunLog, ranks: NDArray[Any]) -> dict[str, object]:
     verdicts = run.verdicts[shown]
     # Rounding must not lift a flagged client to one half.
     percent = np.minimum(np.rint(verdicts["weight"] * 100), np.where(verdicts["flagged"], 49, 100))
-    by_status = np.array([CELLS.get(status, CELLS["trust"]) for status in STATUSES])
-    codes = by_status[verdicts["status"]]
-    codes += (codes == CELLS["trust"]) * percent.astype(int)
+    by_trust = percent.astype(int) + np.where(percent < 50, CELLS["flagged"], CELLS["trust"])
+    by_status = np.array([CELLS.get(status, -1) for status in STATUSES])[verdicts["status"]]
+    codes = np.where(by_status < 0, by_trust, by_status)
     shape = min(len(run.ids), MAP_CLIENTS), int(offsets[-1]) // step + 1
     cells = np.full(shape, CELLS["absent"])
     np.minimum.at(cells, (ranks[shown], offsets[verdicts["round"]] // step), codes)
@@ -97,6 +111,7 @@ def _verdicts(run: RunLog, ranks: NDArray[Any], rows: NDArray[Any]) -> dict[str,
         **{name: _truncated(verdicts[name]) for name in ("weight", "share")},
         "rank": ranks[rows].tolist(),
         "scores": [_truncated(score[rows].T) for score in run.scores.values()],
+        "signals": [_with_none(signal[rows]) for signal in run.signals.values()],
         "note": note.tolist(),
         "notes": [
             [None if connection is None else visible(connection), list(map(visible, reasons))]
@@ -110,4 +125,8 @@ def _truncated(values: NDArray[np.float64]) -> list[Any]:
     with np.errstate(all="ignore"):
         scale = 10 ** (4 - np.floor(np.log10(abs(values))))
         short = np.where(np.isfinite(scale), np.trunc(values * scale) / scale, values)
-    return np.where(np.isnan(short), None, short).tolist()  # type: ignore[call-overload]
+    return _with_none(short)
+
+
+def _with_none(values: NDArray[np.float64]) -> list[Any]:
+    return np.where(np.isnan(values), None, values).tolist()  # type: ignore[call-overload]

@@ -6,9 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fedsafe_hooks import FedSafeError
+from fedsafe_plugins.audit.log import LOG_NAME
 from fedsafe_plugins.audit.report import wording
 from fedsafe_plugins.audit.report.packing import pack
-from fedsafe_plugins.audit.report.reader import RunLog
+from fedsafe_plugins.audit.report.reader import RunLog, log_path
 from fedsafe_plugins.audit.report.summary import Summary
 from fedsafe_plugins.audit.text import shortened
 from fedsafe_plugins.storage.atomic import write_atomically
@@ -26,12 +27,14 @@ def can_render() -> bool:
     return bool(find_spec("jinja2") and find_spec("plotly"))
 
 
-def save_page(run: RunLog, summary: Summary, folder: Path) -> Path:
-    """Write the page atomically, so that a browser never loads half of it."""
+def save_page(run: RunLog, summary: Summary, source: Path) -> Path:
+    """Write the page beside the log, atomically, so that a browser never loads half of it."""
     if not can_render():
         raise FedSafeError(NEEDS_EXTRA)
-    path = folder / PAGE_NAME
-    write_atomically(path, _render(run, summary, folder.resolve().name).encode())
+    log = log_path(source)
+    # The page of another log must not replace the run's own.
+    path = log.with_name(PAGE_NAME if log.name == LOG_NAME else f"{log.name}.html")
+    write_atomically(path, _render(run, summary, log.parent.resolve().name).encode())
     return path
 
 

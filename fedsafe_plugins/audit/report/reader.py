@@ -1,6 +1,7 @@
 """Reading `rounds.jsonl` into columns, also while a run is writing it."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class RoundFacts(NamedTuple):
     skip_reason: str | None
     seconds: float
     notes: list[str]
+    blind_spots: list[str]
+    version: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class RunLog:
     `status` is one in `STATUSES`."""
     scores: dict[str, NDArray[np.float64]]
     """By defense, the weight, value and threshold of each verdict; NaN where there is none."""
+    signals: dict[tuple[str, str], NDArray[np.float64]]
+    """By defense and signal, the score of each verdict; NaN where there is none."""
     replaced_rounds: int
 
 
@@ -66,11 +71,17 @@ class _Parsed(NamedTuple):
     facts: RoundFacts
     verdicts: NDArray[Any]
     scores: dict[str, NDArray[np.float64]]
+    signals: dict[tuple[str, str], NDArray[np.float64]]
 
 
-def read_log(folder: Path) -> RunLog:
-    """Read the log in a run's `output_dir`."""
-    path = folder / LOG_NAME
+def log_path(run: Path) -> Path:
+    """The log that is meant by a run's `output_dir`, or by a log's own path."""
+    return run if os.path.isfile(run) or run.name == LOG_NAME else run / LOG_NAME
+
+
+def read_log(run: Path) -> RunLog:
+    """Read a log, or the one in a run's `output_dir`."""
+    path = log_path(run)
     ids: dict[str, int] = defaultdict(count().__next__)
     notes: dict[Note, int] = defaultdict(count().__next__)
     kept: list[_Parsed] = []
@@ -86,19 +97,33 @@ def read_log(folder: Path) -> RunLog:
     verdicts = np.concatenate([parsed.verdicts for parsed in kept])
     seen, verdicts["client"] = np.unique(verdicts["client"], return_inverse=True)
     scores: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.full((len(verdicts), 3), nan))
+    signals: dict[tuple[str, str], Any] = defaultdict(lambda: np.full(len(verdicts), nan))
     start = 0
     for parsed in kept:
         for name, rows in parsed.scores.items():
             scores[name][start + rows[:, 0].astype(int)] = rows[:, 1:]
+        for key, column in parsed.signals.items():
+            signals[key][start : start + len(column)] = column
         start += len(parsed.verdicts)
     names = list(ids)
     rounds = [parsed.facts for parsed in kept]
-    return RunLog(rounds, [names[i] for i in seen], list(notes), verdicts, dict(scores), replaced)
+    return RunLog(
+        rounds,
+        [names[i] for i in seen],
+        list(notes),
+        verdicts,
+        dict(scores),
+        dict(signals),
+        replaced,
+    )
 
 
 def _parse(record: LoggedRound, place: int, ids: dict[str, int], notes: dict[Note, int]) -> _Parsed:
     rows = []
     scores = defaultdict(list)
+    signals: dict[tuple[str, str], list[float]] = defaultdict(
+        lambda: [nan] * len(record["verdicts"])
+    )
     for row, (id_, verdict) in enumerate(record["verdicts"].items()):
         rows.append(
             (
@@ -116,6 +141,8 @@ def _parse(record: LoggedRound, place: int, ids: dict[str, int], notes: dict[Not
             scores[name].append(
                 (row, score["weight"], score.get("value", nan), score.get("threshold", nan))
             )
+            for signal, value in score.get("signals", {}).items():
+                signals[name, signal][row] = value
     facts = RoundFacts(
         record["round"],
         record["time"],
@@ -123,9 +150,13 @@ def _parse(record: LoggedRound, place: int, ids: dict[str, int], notes: dict[Not
         record["skip_reason"],
         record["seconds"],
         record.get("notes", []),
+        record.get("blind_spots", []),
+        record["version"],
     )
     columns = {name: np.array(numbers, np.float64) for name, numbers in scores.items()}
-    return _Parsed(facts, np.array(rows, _VERDICT), columns)
+    return _Parsed(
+        facts, np.array(rows, _VERDICT), columns, {key: np.array(x) for key, x in signals.items()}
+    )
 
 
 def _records(path: Path) -> Iterator[LoggedRound]:

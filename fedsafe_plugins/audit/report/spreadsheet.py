@@ -8,7 +8,7 @@ from fedsafe_plugins.audit.report.summary import ClientTotals, Summary
 from fedsafe_plugins.audit.text import visible
 
 # Text in a later column would escape its quotes where a spreadsheet splits at semicolons.
-COLUMNS = [name for name in ClientTotals.__annotations__ if name != "last_flagged_reasons"]
+COLUMNS = [name for name in ClientTotals.__annotations__ if not name.endswith("_reasons")]
 
 
 def write_csv(summary: Summary, path: Path) -> None:

@@ -29,6 +29,9 @@ class ClientTotals(TypedDict):
     mean_trust: float | None
     last_flagged_round: int | None
     last_flagged_reasons: list[str]
+    watched: int
+    last_watched_round: int | None
+    last_watched_reasons: list[str]
 
 
 class Skip(TypedDict):
@@ -46,6 +49,14 @@ class Note(TypedDict):
     note: str
 
 
+class BlindSpot(TypedDict):
+    """Something that the defenses couldn't see. A resume may open or close such a gap."""
+
+    text: str
+    first_round: int
+    last_round: int
+
+
 @dataclass(frozen=True)
 class Summary:
     """A run in numbers, with the most distrusted client first."""
@@ -59,6 +70,8 @@ class Summary:
     defenses: list[str]
     replies: dict[str, int]
     flagged_clients: int
+    watched_clients: int
+    blind_spots: list[BlindSpot]
     skipped: list[Skip]
     notes: list[Note]
     seconds: dict[str, float]
@@ -89,6 +102,8 @@ def summarise(run: RunLog) -> Summary:
         defenses=list(run.scores),
         replies=replies,
         flagged_clients=sum(client["flagged"] > 0 for client in clients),
+        watched_clients=sum(map(only_watched, clients)),
+        blind_spots=_blind_spots(run),
         skipped=[
             {"round": round.number, "mode": round.mode, "reason": round.skip_reason}
             for round in run.rounds
@@ -103,7 +118,25 @@ def summarise(run: RunLog) -> Summary:
 
 def answered(run: RunLog) -> NDArray[np.bool_]:
     """Which verdicts are on an update. Lost and idle clients are neither trusted nor blamed."""
-    return np.isin(STATUSES, ("judged", "rejected"))[run.verdicts["status"]]
+    return np.isin(STATUSES, ("judged", "watched", "rejected"))[run.verdicts["status"]]
+
+
+def watched(run: RunLog) -> NDArray[np.bool_]:
+    """Which verdicts are on an unusual update that nobody is blamed for."""
+    return np.equal(run.verdicts["status"], STATUSES.index("watched"))
+
+
+def only_watched(client: ClientTotals) -> bool:
+    """Whether a client was watched at some time, and never flagged."""
+    return client["watched"] > 0 and not client["flagged"]
+
+
+def _blind_spots(run: RunLog) -> list[BlindSpot]:
+    spots: dict[str, BlindSpot] = {}
+    for number, text in ((x.number, text) for x in run.rounds for text in x.blind_spots):
+        first = spots[text]["first_round"] if text in spots else number
+        spots[text] = {"text": text, "first_round": first, "last_round": number}
+    return list(spots.values())
 
 
 def _kinds(run: RunLog) -> dict[str, NDArray[np.bool_]]:
@@ -111,6 +144,8 @@ def _kinds(run: RunLog) -> dict[str, NDArray[np.bool_]]:
     applied = np.array([r.mode == "enforce" and r.skip_reason is None for r in run.rounds])
     return {
         **{status: verdicts["status"] == code for code, status in enumerate(STATUSES)},
+        # Like a flagged reply, a watched one also counts as judged.
+        "judged": np.isin(STATUSES, ("judged", "watched"))[verdicts["status"]],
         "flagged": verdicts["flagged"],
         "excluded": answered(run) & applied[verdicts["round"]] & (verdicts["share"] == 0),
         "drilled": verdicts["drilled"],
@@ -123,10 +158,9 @@ def _clients(run: RunLog, kinds: dict[str, NDArray[np.bool_]]) -> list[Any]:
     client = verdicts["client"]
     numbers = np.array([round.number for round in run.rounds])[verdicts["round"]]
     rows = np.arange(len(verdicts))
-    first, last, last_flagged = np.full(size, len(rows)), np.full(size, -1), np.full(size, -1)
+    first, last = np.full(size, len(rows)), np.full(size, -1)
     np.minimum.at(first, client, rows)
     np.maximum.at(last, client, rows)
-    np.maximum.at(last_flagged, client[kinds["flagged"]], rows[kinds["flagged"]])
     counts = {kind: np.bincount(client[chosen], minlength=size) for kind, chosen in kinds.items()}
     trust = np.bincount(client, verdicts["weight"] * answered(run), size).tolist()
     updates = (counts["judged"] + counts["rejected"]).tolist()
@@ -136,15 +170,18 @@ def _clients(run: RunLog, kinds: dict[str, NDArray[np.bool_]]) -> list[Any]:
         "last_round": numbers[last].tolist(),
         **{kind: column.tolist() for kind, column in counts.items()},
         "mean_trust": [total / n if n else None for total, n in zip(trust, updates, strict=True)],
-        "last_flagged_round": [int(numbers[row]) if row >= 0 else None for row in last_flagged],
-        "last_flagged_reasons": [
-            list(run.notes[verdicts["note"][row]][1]) if row >= 0 else [] for row in last_flagged
-        ],
     }
+    for kind in ("flagged", "watched"):
+        latest = np.full(size, -1)
+        np.maximum.at(latest, client[kinds[kind]], rows[kinds[kind]])
+        columns[f"last_{kind}_round"] = [int(numbers[row]) if row >= 0 else None for row in latest]
+        columns[f"last_{kind}_reasons"] = [
+            list(run.notes[verdicts["note"][row]][1]) if row >= 0 else [] for row in latest
+        ]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _distrust(client: ClientTotals) -> tuple[object, ...]:
     trust, id_ = client["mean_trust"], client["id"]
     # Length first puts client 2 before client 10.
-    return -client["flagged"], trust is None, trust, len(id_), id_
+    return -client["flagged"], trust is None, trust, -client["watched"], len(id_), id_

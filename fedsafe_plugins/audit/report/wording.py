@@ -1,6 +1,8 @@
 """The sentences that the page and the terminal share."""
 
-from fedsafe_plugins.audit.report.summary import ClientTotals, Skip, Summary
+from fedsafe_plugins.audit.report.summary import BlindSpot, ClientTotals, Skip, Summary
+
+WATCHED = "A watched client is unusual. It keeps its weight, and is not blamed for anything."
 
 
 def counted(number: int, one: str, many: str = "") -> str:
@@ -40,6 +42,14 @@ def replaced_notice(summary: Summary) -> str | None:
         "The run went back to an earlier round. This report leaves out the "
         f"{counted(summary.replaced_rounds, 'round')} that it abandoned."
     )
+
+
+def blind_rounds(spot: BlindSpot, summary: Summary) -> str:
+    """The words that come before a blind spot, if it didn't last for the whole run."""
+    first, last = spot["first_round"], spot["last_round"]
+    if (first, last) == (summary.first_round, summary.last_round):
+        return ""
+    return f"In round {first}: " if first == last else f"In rounds {first} to {last}: "
 
 
 def drill_notice(drill: dict[str, int]) -> str:

@@ -2,6 +2,8 @@
 
 const MAX_MARKERS = 200;
 
+const tone = (flagged, watched) => (flagged ? "accused" : watched ? "unusual" : "");
+
 function clientFacts(client, verdicts) {
   const connections = new Set(verdicts.map((verdict) => verdict.connection).filter(Boolean));
   return [
@@ -10,6 +12,7 @@ function clientFacts(client, verdicts) {
       ? `Flagged in ${whole(client.flagged)} of ${counted(client.updates, "round")} and excluded ` +
         `in ${whole(client.excluded)}; mean trust ${trustText(client.mean_trust)}.`
       : "It never sent an update, so it was never judged.",
+    client.watched ? `Watched in ${counted(client.watched, "round")}, which is no accusation.` : "",
     client.lost + client.idle ? `Without blame: ${whole(client.lost)} lost, ${whole(client.idle)} idle.` : "",
     client.drilled ? `Drill: caught in ${whole(client.caught)} of ${counted(client.drilled, "round")}.` : "",
     connections.size ? `It used ${counted(connections.size, "connection")}.` : "",
@@ -19,14 +22,29 @@ function clientFacts(client, verdicts) {
 function verdictText({ status, blameless, flagged, monitored, skipped, share }) {
   if (blameless) return `${status}, no blame`;
   const finding = status === "rejected" ? "rejected" : flagged ? "flagged" : "";
-  if (monitored) return finding ? `${finding}, not excluded (monitor)` : "not flagged (monitor)";
+  const cleared = status === "watched" ? "watched" : "not flagged";
+  if (monitored) return finding ? `${finding}, not excluded (monitor)` : `${cleared} (monitor)`;
   const used = `${Number((100 * share).toPrecision(2))}% share`;
   const effect = skipped ? "round skipped" : share ? used : "excluded";
-  return `${finding || "not flagged"}, ${effect}`;
+  return `${finding || cleared}, ${effect}`;
 }
 
-function verdictRow(verdict, chosen) {
+// The highest first, since those explain the score.
+function signalLines(index, verdict) {
+  return index.defenses.flatMap((defense, k) => {
+    const scores = index.signals
+      .map(([owner, name], i) => ({ owner, name, value: verdict.signals[i] }))
+      .filter(({ owner, value }) => owner === k && !Number.isNaN(value))
+      .sort((a, b) => b.value - a.value)
+      .map(({ name, value }) => `${shortened(name, 40)} ${value}`);
+    const text = `Signals of ${shortened(defense, 40)}: ${scores.join(", ")}`;
+    return scores.length ? [element("bdi", { className: "quiet signals" }, text)] : [];
+  });
+}
+
+function verdictRow(index, verdict, chosen) {
   const lines = verdict.reasons.map((reason) => element("bdi", {}, shortened(reason, 1000)));
+  lines.push(...signalLines(index, verdict));
   if (verdict.drilled) lines.unshift(element("b", {}, "Drill: a simulated attack replaced this update."));
   if (verdict.connection) {
     lines.push(element("bdi", { className: "quiet" }, `connection ${shortened(verdict.connection, 80)}`));
@@ -36,7 +54,7 @@ function verdictRow(verdict, chosen) {
     { className: chosen ? "chosen" : "" },
     element("td", {}, verdict.round),
     element("td", {}, verdict.blameless ? "–" : trustText(verdict.weight)),
-    element("td", { className: verdict.flagged ? "accused" : "" }, verdictText(verdict)),
+    element("td", { className: tone(verdict.flagged, verdict.status === "watched") }, verdictText(verdict)),
     element("td", {}, ...lines),
   );
 }
@@ -97,6 +115,33 @@ function defenseChart(defense, scores) {
   };
 }
 
+// Blues and greens only, because orange means flagged.
+const SIGNAL_COLORS = ["#1f6aa5", "#1b8a6b", "#6b4fa1", "#586372", "#69aadb"];
+
+function signalChart(index, k, updates) {
+  const traces = index.signals.flatMap(([owner, name], i) => {
+    const y = updates.map(({ signals }) => signals[i]);
+    const peak = y.reduce((high, value) => (value > high ? value : high), -Infinity);
+    return owner === k && peak > -Infinity ? [{ name: plotlyText(shortened(name, 24)), y, peak }] : [];
+  });
+  // More lines can't be told apart. The table of verdicts has every signal.
+  const shown = traces.sort((a, b) => b.peak - a.peak).slice(0, SIGNAL_COLORS.length);
+  const which = shown.length < traces.length ? `the ${shown.length} highest signals` : "signals";
+  return {
+    title: `${shortened(index.defenses[k], 40)}: ${which}`,
+    yaxis: { rangemode: "tozero" },
+    traces: shown.map(({ name, y }, i) => ({
+      name,
+      x: updates.map(({ round }) => round),
+      y,
+      hovertemplate: "%{y:.3~g}",
+      mode: y.length > MAX_MARKERS ? "lines" : "lines+markers",
+      line: { color: SIGNAL_COLORS[i], width: 1.5 },
+      marker: { size: 5, symbol: ["circle", "square", "triangle-up", "cross", "x"][i] },
+    })),
+  };
+}
+
 function clientCharts(index, verdicts) {
   const updates = verdicts.filter((verdict) => !verdict.blameless);
   const charts = updates.length ? [weightChart("Trust", "trust", updates)] : [];
@@ -105,6 +150,8 @@ function clientCharts(index, verdicts) {
       .map(({ round, scores }) => ({ round, ...scores[k] }))
       .filter((score) => !Number.isNaN(score.weight));
     if (scores.length) charts.push(defenseChart(shortened(defense, 40), scores));
+    const signals = signalChart(index, k, updates);
+    if (signals.traces.length) charts.push(signals);
   });
   return charts;
 }
@@ -131,13 +178,14 @@ class Clients {
   }
 
   entry(rank) {
-    const { id, flagged, updates, drilled } = clientAt(this.index, rank);
-    const record = updates ? `flagged ${whole(flagged)} of ${whole(updates)}` : "never judged";
+    const { id, flagged, watched, updates, drilled } = clientAt(this.index, rank);
+    const finding = watched && !flagged ? `watched ${whole(watched)}` : `flagged ${whole(flagged)}`;
+    const record = updates ? `${finding} of ${whole(updates)}` : "never judged";
     return element(
       "button",
       { type: "button", value: rank, ariaCurrent: rank === this.rank, onclick: () => this.choose(rank) },
       element("bdi", { className: "id", title: shortened(id, 300) }, shortened(id, 21)),
-      element("span", { className: flagged ? "accused" : "" }, (drilled ? "drilled, " : "") + record),
+      element("span", { className: tone(flagged, watched) }, (drilled ? "drilled, " : "") + record),
     );
   }
 
@@ -165,7 +213,8 @@ class Clients {
     listed.unshift(...this.verdicts.filter(chosen));
     const table = byId("verdicts");
     const body = table.tBodies[0];
-    fillLazily(body, table.parentElement, listed, (verdict) => verdictRow(verdict, chosen(verdict)));
+    const row = (verdict) => verdictRow(this.index, verdict, chosen(verdict));
+    fillLazily(body, table.parentElement, listed, row);
     if (!listed.length) {
       const none = element("td", { colSpan: 4, className: "quiet" }, "No round has a reason.");
       body.append(element("tr", {}, none));

@@ -40,6 +40,7 @@ async function readVerdicts(index, rank) {
         const [weight, value, threshold] = columns.map((column) => column[row] ?? NaN);
         return { weight, value, threshold };
       }),
+      signals: block.signals.map((column) => column[row] ?? NaN),
     };
   });
 }

@@ -14,12 +14,16 @@ function roundChart(index, id, trace, tint, yaxis) {
 }
 
 function roundCharts(index) {
-  const { flagged, updates, seconds } = index.rounds;
-  const few = flagged.every((count) => count < 5);
-  const hovertemplate = "%{y} of %{customdata} flagged<extra></extra>";
+  const { updates, seconds } = index.rounds;
+  const countChart = (kind) => {
+    const y = index.rounds[kind];
+    const hovertemplate = `%{y} of %{customdata} ${kind}<extra></extra>`;
+    const yaxis = y.every((count) => count < 5) ? { dtick: 1, range: [0, 4.2] } : {};
+    return roundChart(index, kind, { y, customdata: updates, hovertemplate }, kind, yaxis);
+  };
   return [
-    roundChart(index, "flagged", { y: flagged, customdata: updates, hovertemplate }, "flagged",
-      few ? { dtick: 1, range: [0, 4.2] } : {}),
+    countChart("flagged"),
+    countChart("watched"),
     roundChart(index, "seconds", { y: seconds, hovertemplate: "%{y:.3~s}s<extra></extra>" }, "line",
       { tickformat: "~s", ticksuffix: "s" }),
   ];

@@ -2,14 +2,14 @@
 
 const LABELLED_ROWS = 40;
 const MARKED_COLUMNS = 60;
-const MARKS = { rejected: ["×", "#fff"], lost: ["?", "#fff"], idle: ["–", "#000"] };
+const MARKS = { rejected: ["×", "#fff"], watched: ["○", "#fff"], lost: ["?", "#fff"], idle: ["–", "#000"] };
 
 function colorScale(codes) {
-  const edge = codes.trust + 100 * FLAG_BELOW - 0.5;
   const bands = [
-    [codes.rejected - 0.5, codes.trust - 0.5, "rejected", "rejected"],
-    [codes.trust - 0.5, edge, "flagged", "nearly-flagged"],
-    [edge, codes.lost - 0.5, "barely-trusted", "trusted"],
+    [codes.rejected - 0.5, codes.flagged - 0.5, "rejected", "rejected"],
+    [codes.flagged - 0.5, codes.watched - 0.5, "flagged", "nearly-flagged"],
+    [codes.watched - 0.5, codes.watched + 0.5, "watched", "watched"],
+    [codes.watched + 0.5, codes.lost - 0.5, "barely-trusted", "trusted"],
     [codes.lost - 0.5, codes.idle - 0.5, "lost", "lost"],
     [codes.idle - 0.5, codes.idle + 0.5, "idle", "idle"],
   ];
@@ -24,7 +24,8 @@ function cellText(codes, code) {
   if (code === codes.rejected) return "rejected by screening";
   if (code === codes.lost) return "reply lost, no blame";
   if (code === codes.idle) return "idle, no blame";
-  const trust = (code - codes.trust) / 100;
+  if (code === codes.watched) return "watched, no blame";
+  const trust = (code - (code < codes.watched ? codes.flagged : codes.trust)) / 100;
   return `trust ${trust.toFixed(2)}${trust < FLAG_BELOW ? ", flagged" : ""}`;
 }
 
