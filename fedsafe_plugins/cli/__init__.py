@@ -7,6 +7,7 @@ import click
 
 COMMANDS = (
     "bench",
+    "calibrate",
     "demo",
     "doctor",
     "init",

@@ -1,0 +1,1 @@
+"""Choosing a threshold from the suspicion scores in a run's log."""
