@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from fedsafe_hooks import ConfigError, Options
 from fedsafe_plugins.lab.tasks import Data
 
-Optimizer = Literal["sgd", "adam"]
+Optimizer = Literal["sgd", "momentum", "adam"]
 Shares = dict[int, Annotated[float, Field(ge=0, le=1)]]
 """A share for each of some classes."""
 

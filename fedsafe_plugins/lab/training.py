@@ -103,6 +103,8 @@ def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if recipe.optimizer == "adam":
         return torch.optim.Adam(trained, recipe.learning_rate, fused=torch.__version__ >= "2.4")
+    if recipe.optimizer == "momentum":
+        return torch.optim.SGD(trained, recipe.learning_rate, momentum=0.9, weight_decay=5e-4)
     return torch.optim.SGD(trained, recipe.learning_rate)
 
 
