@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fedsafe_plugins import ConfigSource, Guard, Host, State
-from fedsafe_plugins.defenses.auto import ENOUGH_TO_VOTE
+from fedsafe_plugins.defenses.auto import LEAST_PEERS
 from fedsafe_plugins.defenses.live_probe import LiveProbe
 from fedsafe_plugins.doctor.findings import Findings, listening
 from fedsafe_plugins.doctor.packages import check_extra, installed
@@ -84,10 +84,10 @@ def _check_replies(findings: Findings, run: Setup) -> None:
         findings.warnings.append(
             f"No round will be judged, as that takes {needed} replies. Sample more clients."
         )
-    elif replies and replies < ENOUGH_TO_VOTE and "auto" in defenses:
+    elif replies and replies < LEAST_PEERS and "auto" in defenses:
         findings.warnings.append(
             f"{replies} replies are too few for a majority, so auto may miss a client that is bad "
-            f"from the start. Sample {ENOUGH_TO_VOTE} or more, or add validation-gate."
+            f"from the start. Sample {LEAST_PEERS} or more, or add validation-gate."
         )
 
 

@@ -1,5 +1,6 @@
 """The default defense, whose rule `fedrace` also runs under `rule: hardened`."""
 
-from fedsafe_plugins.defenses.auto.plugin import ENOUGH_TO_VOTE, Auto
+from fedsafe_plugins.defenses.auto.measurements import LEAST_PEERS
+from fedsafe_plugins.defenses.auto.plugin import Auto
 
-__all__ = ["ENOUGH_TO_VOTE", "Auto"]
+__all__ = ["LEAST_PEERS", "Auto"]

@@ -12,6 +12,8 @@ from fedsafe_hooks import (
     Changes,
     ConfigError,
     Evidence,
+    Host,
+    Layout,
     Memory,
     Needs,
     Round,
@@ -21,23 +23,20 @@ from fedsafe_hooks import (
     Values,
     hookimpl,
 )
-from fedsafe_plugins.defenses.auto.measurements.layers import LayerChanges
-from fedsafe_plugins.defenses.auto.rule import score
-from fedsafe_plugins.defenses.auto.signals import find_signals
+from fedsafe_plugins.defenses.auto import Auto
 from fedsafe_plugins.defenses.fedrace import paper_rule
 from fedsafe_plugins.models.classifier.deviance import LEAST_HOLDERS
-from fedsafe_plugins.models.classifier.head import Head, ReadsHead
+from fedsafe_plugins.models.classifier.head import Head
 from fedsafe_plugins.models.classifier.representations import (
     REPRESENTATIONS,
     class_representations,
-    evidence_problem,
     stack_evidence,
 )
 
 logger = logging.getLogger("fedsafe")
 
 
-class FedRace(ReadsHead):
+class FedRace(Auto):
     """Flag clients whose last layer doesn't fit the round's median class representations.
 
     `rule: paper` sums D log D over classes, where D = -2 log p(class). In each of ceil(n / 2)
@@ -45,8 +44,8 @@ class FedRace(ReadsHead):
     and excludes a client that is above the cut in most. The rest weigh equally. It needs 3
     replies and evidence, and accuses somebody even in a clean round.
 
-    `rule: hardened` keeps that deviance, adds signals for what it is blind to, and flags only
-    what stands out from honest clients. It works without evidence too, and uses example counts.
+    `rule: hardened` is `auto` with one more signal, for which the server runs the last layer on
+    the class representations. It works without evidence too, and uses example counts.
 
     Paper: FedRACE, When Large Models Meet Generalized Linear Models: Hierarchy Statistical
     Network for Secure Federated Learning.
@@ -56,22 +55,30 @@ class FedRace(ReadsHead):
         default="hardened", description="paper: the detection as published"
     )
 
+    def model_post_init(self, _: object) -> None:
+        if self._has_no_classes:
+            raise ConfigError("fedrace needs a classifier. With `head: none`, list `auto` instead.")
+        if self.rule == "paper" and self.threshold != 1:
+            raise ConfigError("`rule: paper` chooses its own cut. Leave `threshold` out.")
+
     @property
     def needs(self) -> Needs:
         if self.rule == "hardened":
-            return Needs(limit=True, first_pass=self._read_layers)
+            return super().needs
         return Needs(clients=3, evidence=(REPRESENTATIONS,), equal_counts=True)
 
     @hookimpl
-    def start_run(self, round: Round) -> None:
-        if self.rule == "hardened":
-            find_signals()  # A broken signal file must fail before the first round.
+    def start_run(self, round: Round, host: Host, memory: Memory) -> list[str]:
         head = self.judged_head(round.layout)
+        if self.rule == "hardened":
+            return super().start_run(round, host, memory)
         logger.info("fedsafe: fedrace reads the last layer %s", head.description)
+        return []
 
     @hookimpl
-    def instruct_clients(self) -> Values:
-        return {}
+    def instruct_clients(self, round: Round, memory: Memory) -> Values | None:
+        # Clients give up no statistics that would go unread.
+        return {} if self._classifier(round, memory) else None
 
     @staticmethod
     @hookimpl
@@ -81,25 +88,22 @@ class FedRace(ReadsHead):
         return nullcontext(class_representations(training.model, training.batches))
 
     @hookimpl
-    def check_evidence(self, round: Round, evidence: Evidence) -> str | None:
-        return evidence_problem(evidence, self.judged_head(round.layout))
-
-    @hookimpl
     def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
-        head = self.judged_head(round.layout)
         if self.rule == "paper":
             if evidence := stack_evidence(changes):
-                return _vote(changes, evidence, head, round.generator)
+                return _vote(changes, evidence, self.judged_head(round.layout), round.generator)
             # Otherwise a client could switch the defense off by withholding its evidence.
             logger.warning(
                 "fedsafe: no class was reported by %d clients, which `rule: paper` needs, so "
                 "fedrace judged this round by its hardened rule.",
                 LEAST_HOLDERS,
             )
-        return score(changes, changes.once(self._read_layers), head, memory)
+        return super().score_clients(round, changes, memory)
 
-    def _read_layers(self, changes: Changes) -> LayerChanges:
-        return LayerChanges(changes, self.judged_head(changes.layout))
+    def _find_head(self, layout: Layout) -> Head | None:
+        head = self.judged_head(layout)
+        # A single output may be a regression's, unless the operator has named the layer.
+        return head if head.outputs > 1 or self.head or self.rule == "paper" else None
 
 
 def _vote(

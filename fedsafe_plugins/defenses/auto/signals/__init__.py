@@ -1,10 +1,8 @@
-"""One signal per file. Each measures one way in which a poisoned update differs from honest ones.
+"""One signal per file. Each scores the replies for one sign of harm.
 
-A file's name is its signal's name. It defines `measure(round: Measurements) -> Signal | None`,
-and may define `remember(round, passed)`, which is told after the verdicts who trained and passed.
+A file's name is its signal's name. It defines `measure(round: Measurements) -> Signal | None`.
 """
 
-import math
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,41 +12,19 @@ from types import ModuleType
 
 from torch import Tensor
 
-from fedsafe_hooks import Changes, ConfigError, Memory
-from fedsafe_plugins.defenses.auto.measurements.classes import ClassChanges
-from fedsafe_plugins.defenses.auto.measurements.layers import LayerChanges
+from fedsafe_hooks import ConfigError
+from fedsafe_plugins.defenses.auto.measurements import Measurements
 
-
-@dataclass(frozen=True)
-class Measurements:
-    """What a signal may read of a round. Its tensors are shared, so don't change them in place."""
-
-    changes: Changes
-    layers: LayerChanges
-    classes: ClassChanges | None
-    """None unless the model is a classifier."""
-    trusted: Tensor
-    """[n]: the clients that set the standard."""
-    memory: Memory
+__all__ = ["Measurements", "Signal", "find_signals"]
 
 
 @dataclass(frozen=True)
 class Signal:
-    """One measure of each client, as [n, parts]. High is odd, and NaN is not measured."""
+    """A score for each client: 1 flags at the default threshold, and NaN is not measured."""
 
-    values: Tensor
-    least_spread: float | Tensor
-    """Differences on this scale never matter, however alike the honest are. Or one per part."""
-    describe: Callable[[int, int], str]
-    """What was seen, given a client's row and the part."""
-    relative_spread: float = 0.0
-    """The same, as a share of the usual value."""
-    most_spread: float = math.inf
-    """Attackers can't stretch the scale beyond this."""
-    harmless: float = -math.inf
-    """A value up to this accuses nobody, however unusual it is."""
-    alone: Tensor | None = None
-    """If one other client can raise a client's values: the values without that client's part."""
+    scores: Tensor
+    describe: Callable[[int], str]
+    """What was seen, given a client's row. The operator may show it to that client."""
 
 
 @cache

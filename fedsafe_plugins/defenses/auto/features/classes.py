@@ -1,0 +1,75 @@
+"""What each row of a classifier's last layer is pulled toward.
+
+Cross-entropy raises a class's row only by that class's examples, so an honest row that rises
+moves toward its own class. Wrong labels and triggers break this.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedsafe_plugins.defenses.auto.measurements import Measurements
+
+_ROWS = ("longest", "raised", "opposed")
+_MEASURES = ("extent", "length", "rise", "toward_model", "toward_peers", "counter", "shared")
+FEATURES = [
+    "few_classes",
+    "toward_model",
+    "toward_peers",
+    *(f"{row}_{name}" for row in _ROWS for name in _MEASURES),
+]
+
+
+def measure(round: Measurements) -> dict[str, Tensor]:
+    if round.head is None:
+        return {}
+    rows, offsets = round.head_changes
+    n, classes, _ = rows.shape
+    peers = round.peers.to(rows)
+    # A bias is the weight of a constant input: what moves with it is what all inputs share.
+    common = normalize((normalize(offsets) * peers[:, None]).flatten() @ rows.flatten(0, 1), dim=0)
+    rise = rows @ common
+    rest = rows - rise[..., None] * common
+    lengths, rest_lengths = rows.norm(dim=2), rest.norm(dim=2).clamp(min=1e-6)
+
+    # A class lies where the model's row for it points, and where its holders move that row.
+    weights = round.global_head[0] - round.global_head[0].mean(dim=0)
+    model = normalize(weights - (weights @ common).outer(common))
+    toward_model = (rest * model).sum(dim=2)
+    taught = ((rise / lengths.clamp(min=1e-6) + 1) * peers[:, None])[..., None] * rest
+    by_others = normalize(taught.sum(dim=0) - taught, dim=2)
+    toward_peers = (rest * by_others).sum(dim=2) * round.has_majority
+    toward = (toward_model + toward_peers) / 2
+
+    usual = round.usual(lengths).nan_to_num(1)
+    extents = torch.stack(
+        [((lengths + 0.3) / (usual + 0.3)).log(), rise.relu() * (1 - toward / rest_lengths), -toward]
+    )
+    extent, chosen = extents.max(dim=2)
+    round.classes = dict(zip(_ROWS, chosen.cpu(), strict=True))
+    clients = torch.arange(n, device=rows.device)
+    picked, length = rows[clients, chosen], lengths[clients, chosen]
+    # A swap lowers one row by just what it adds to another. A backdoor lowers every other row.
+    counter = (rows @ picked.permute(1, 2, 0)).amin(dim=1).T / length.square()
+    by_measure = [
+        extent.asinh(),
+        length.log1p(),
+        rise[clients, chosen] / length,
+        (toward_model / rest_lengths)[clients, chosen],
+        (toward_peers / rest_lengths)[clients, chosen],
+        counter.clamp(min=-2),
+        _shared(round, extents, chosen).asinh(),
+    ]
+    values = [
+        torch.full([n], 1 / classes),
+        toward_model.mean(dim=1),
+        toward_peers.mean(dim=1),
+        *torch.stack(by_measure, dim=1).flatten(0, 1).cpu(),
+    ]
+    return dict(zip(FEATURES, values, strict=True))
+
+
+def _shared(round: Measurements, extents: Tensor, chosen: Tensor) -> Tensor:
+    """[rows, n]: how far some other client is odd in the same class, as an accomplice would be."""
+    theirs = extents.gather(2, chosen[:, None].expand(-1, chosen.shape[1], -1))
+    return theirs.where(round.others.T.to(theirs.device), -torch.inf).amax(dim=1)

@@ -1,1 +1,0 @@
-"""What several signals read, computed once per round."""
