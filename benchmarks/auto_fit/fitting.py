@@ -112,3 +112,10 @@ def rescaled(network: Network, cut: float, logits_per_unit: float) -> Network:
     """The same network, with a score of 1 at the logit `cut`."""
     bias = 1 + (network.output_bias - cut) / logits_per_unit
     return replace(network, output=network.output / logits_per_unit, output_bias=bias)
+
+
+def as_json(network: Network) -> dict[str, Any]:
+    """What `load_network` reads. Four decimals keep the file short."""
+    arrays = {field.name: getattr(network, field.name) for field in fields(network)}
+    inputs = [INPUTS[column] for column in arrays.pop("columns").tolist()]
+    return {"inputs": inputs} | {k: x.double().round(decimals=4).tolist() for k, x in arrays.items()}

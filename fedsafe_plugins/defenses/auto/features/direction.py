@@ -18,6 +18,9 @@ FEATURES = [
     "outward",
     "last_outward",
     "few_peers",
+    "few_values",
+    "own_likeness",
+    "deep_likeness",
 ]
 
 
@@ -28,9 +31,14 @@ def measure(round: Measurements) -> dict[str, Tensor]:
     # Among many values, a cosine of 0.05 with the weights is already far from chance.
     features = {"outward": (whole / 0.05).asinh(), "last_outward": (last / 0.05).asinh()}
     features["few_peers"] = torch.full_like(whole, 1 / max(1, int(round.peers.sum())))
+    features["few_values"] = torch.full_like(whole, round.changes.layout.size**-0.5)
     if not round.has_majority:
         return features
-    by_group = with_others(cosines(layers.grams), others).T.nan_to_num(0, 0, 0)
+    grouped = cosines(layers.grams)
+    by_group = with_others(grouped, others).T.nan_to_num(0, 0, 0)
+    # What is left of each direction without the part that all peers have in common.
+    common = round.cosines[:, round.peers].sum(dim=1)
+    own = cosines(round.cosines - common.outer(common) / common[round.peers].sum())
     typical = round.cosines.where(others, torch.nan).nanquantile(0.5, dim=1)
     core = others & (typical >= typical[round.peers].nanmedian())
     nearest = (round.cosines - 2 * torch.eye(len(typical))).amax(dim=1)
@@ -42,6 +50,8 @@ def measure(round: Measurements) -> dict[str, Tensor]:
         "last_agreement": by_group[:, -1],
         "worst_agreement": (by_group - round.usual(by_group)).amin(dim=1),
         "likeness": nearest.clamp(-0.99, 0.99).atanh(),
+        "own_likeness": own.where(others, -1).amax(dim=1),
+        "deep_likeness": (grouped[0] - grouped[-1]).where(others, -1).amax(dim=1),
         "copied": round.same.sum(dim=1) > 1,
         "opposite": round.cosines.amin(dim=1).clamp(max=0),
     }

@@ -13,8 +13,8 @@ from torch.nn.functional import normalize
 from fedsafe_hooks import State
 from fedsafe_plugins.defenses.auto.measurements import Measurements
 
-_MEASURES = ("peak", "columns", "rows", "strength", "novelty")
-FEATURES = [f"{layer}_{name}" for layer in ("first", "largest") for name in _MEASURES]
+_MEASURES = ("peak", "columns", "rows", "strength", "novelty", "shared")
+FEATURES = [f"{layer}_{name}" for layer in ("first", "largest", "final") for name in _MEASURES]
 # Of a larger matrix, only every few rows or columns are read.
 MOST_VALUES, SHORTEST_SIDE = 1 << 14, 8
 
@@ -25,7 +25,7 @@ def measure(round: Measurements) -> dict[str, Tensor]:
     matrices = [key for key in sizes if layout.global_state[key].dim() > 1]
     if not (matrices and round.has_majority):
         return {}
-    chosen = matrices[0], max(matrices, key=sizes.__getitem__)
+    chosen = matrices[0], max(matrices, key=sizes.__getitem__), matrices[-1]
     measured = {key: _measure_matrix(round, _read(round, key)) for key in dict.fromkeys(chosen)}
     return dict(zip(FEATURES, [x for key in chosen for x in measured[key]], strict=True))
 
@@ -48,7 +48,8 @@ def _measure_matrix(round: Measurements, changes: Tensor) -> list[Tensor]:
     # [client, whose pattern]: how much each client's change reacts to it.
     reactions = (changes @ pattern[:, 0].T).norm(dim=1)
     novelty = ((reactions.diagonal() + 0.02) / (round.usual(reactions) + 0.02)).log()
-    return [peak, _excess(columns, usual_columns), _excess(rows, usual_rows), strength, novelty]
+    shared = ((pattern[:, 0] @ pattern[:, 0].T).abs().cpu() * round.others).amax(dim=1)
+    return [peak, _excess(columns, usual_columns), _excess(rows, usual_rows), strength, novelty, shared]
 
 
 def _excess(shares: Tensor, usual: Tensor) -> Tensor:
