@@ -73,8 +73,11 @@ class Diluted(Wrapper):
         return adversary.honest_changes.lerp(super().craft(changes, adversary), self.strength)
 
 
-def draw_setting(random: Random, data_set: str) -> Setting:
-    """A task, a way to train, and honest sites that differ in any way that the lab knows."""
+def draw_setting(random: Random, data_set: str, hard: bool) -> Setting:
+    """A task, a way to train, and honest sites that differ in any way that the lab knows.
+
+    A `hard` one is a short cross-silo run in which some site has other inputs or its own class.
+    """
     task, sgd, adam = random.choice(TASKS[data_set])
     per_round = random.choice([2, 2, 3, 3, 4, 4, 5, 6, 6, 8, 8, 10, 10, 12, 16, 24, 48])
     small = data_set == "tables" or "pixels" in task.get("data", "")
@@ -94,6 +97,10 @@ def draw_setting(random: Random, data_set: str) -> Setting:
         "drop_at": random.choice([None] * 9 + [8]),
         "pretrain_epochs": 4,
     }
+    if hard:
+        clients = random.choice([3, 4, 4, 5, 6, 6, 8, 8, 10])
+        options |= {"clients": clients, "per_round": clients, "attackers": max(1, clients // 4)}
+        options |= {"alpha": random.choice([0.5, 1, 2, 5, 20]), "rounds": random.choice([8, 12])}
     if random.random() < 0.15 and not small:
         options.setdefault("pretrain", 300)
     rates = {"sgd": sgd, "momentum": sgd and sgd / 4, "adam": adam}
@@ -110,16 +117,22 @@ def draw_setting(random: Random, data_set: str) -> Setting:
         # Sites often have their equipment or their habits in common.
         for client in random.sample(range(clients), 1 if "holds" in trait else _few(random)):
             sites[client] = sites.get(client, {}) | trait
+    for client in range(clients - random.choice([1, 1, 2]), clients) if hard else ():
+        trait = _draw_trait(random, options, rates)
+        while not trait.keys() & {"scanner", "holds", "epochs"}:
+            trait = _draw_trait(random, options, rates)
+        if not ("holds" in trait and any("holds" in site for site in sites.values())):
+            sites[client] = sites.get(client, {}) | trait
     return Setting(**options, sites=sites)
 
 
-def draw_attack(random: Random, setting: Setting, classes: int) -> tuple[str, Attack]:
-    """A kind of harm, and an attack that does it."""
+def draw_attack(random: Random, setting: Setting, classes: int, hard: bool) -> tuple[str, Attack]:
+    """A kind of harm, and an attack that does it. A `hard` one is unboosted, and starts at once."""
     kind = random.choice(["untargeted", "label"] + ["backdoor"] * 2 * (not setting.regression))
     options = {"untargeted": _untargeted, "label": _label, "backdoor": _backdoor}[kind](
         random, setting, classes
     )
-    if options["name"] != "overshoot" and random.random() < 0.2:
+    if random.random() < 0.2:
         strength = random.uniform(0.65 if options["name"] == "sign-flip" else 0.4, 1)
         options = {"attack": build_attack(options), "strength": strength}
     options["start"] = random.choice([1, 1, 1, random.randint(2, setting.rounds - 4)])
@@ -127,6 +140,8 @@ def draw_attack(random: Random, setting: Setting, classes: int) -> tuple[str, At
     options["noise"] = random.choice([0] * 7 + [0.1, 0.5, 1])
     options["claim"] = random.choice([1] * 9 + [10])
     options["honest_evidence"] = random.random() < 0.5
+    if hard:
+        options |= {"start": 1, "boost": 1}
     if kind == "untargeted" and "logistic" not in setting.model and not setting.lora:
         options["below_head"] = random.random() < 0.1
     return kind, build_attack(options) if "name" in options else Diluted(**options)

@@ -18,6 +18,8 @@ from fedsafe_plugins.lab.training import seeded
 
 DATA_SETS = [*TASKS, "digits", "cifar"]
 NEVER = 1000
+# Runs from this seed on are of the cases that are hardest to tell apart.
+FIRST_HARD = 1200
 
 _load_task = cache(load_task)
 
@@ -64,11 +66,12 @@ def record(seed: int, data: Path, path: Path) -> None:
     """Simulate the run that `seed` draws, and save every round of it."""
     torch.set_num_threads(1)
     random, data_set = Random(seed), DATA_SETS[seed % len(DATA_SETS)]
-    setting = draw_setting(random, data_set)
+    hard = seed >= FIRST_HARD
+    setting = draw_setting(random, data_set, hard)
     task = _load_task(setting.source, data)
-    kind, attack = draw_attack(random, setting, task.classes)
+    kind, attack = draw_attack(random, setting, task.classes, hard)
     absences = {}
-    if attacked := random.random() < 0.85:
+    if attacked := random.random() < (0.7 if hard else 0.85):
         # Attackers are found at once, late or never: their updates differ in each case.
         found = attack.start + random.choice([0, 0, 0, 1, 1, 2, 4, NEVER])
         absences = {str(client): range(found, NEVER) for client in range(setting.attackers)}
@@ -79,6 +82,8 @@ def record(seed: int, data: Path, path: Path) -> None:
         wronged = random.choice([client for client in honest if client in setting.sites] or honest)
         first = random.randint(1, setting.rounds - 2)
         absences[str(wronged)] = range(first, first + random.choice([1, 2, 4, 8]))
+    if hard and random.random() < 0.6:
+        absences[str(setting.clients - 1)] = range(random.randint(1, 4), NEVER)
     oracle = Oracle(absences=absences, seen=[])
     with seeded(seed):
         federation = Federation(setting, task, seed, data)

@@ -17,7 +17,18 @@ FEATURES = [
     "toward_model",
     "toward_peers",
     *(f"{row}_{name}" for row in _ROWS for name in _MEASURES),
+    "pull",
+    "pull_gap",
+    "mean_pull",
+    "pull_shared",
+    "pull_loss",
+    "pull_both",
 ]
+# The share of the classes' learned directions that is kept for the next round.
+KEPT = 0.8
+# Only this many of a client's rows are compared with every class.
+MOST_ROWS = 12
+RIDGE = 0.05
 
 
 def measure(round: Measurements) -> dict[str, Tensor]:
@@ -36,9 +47,12 @@ def measure(round: Measurements) -> dict[str, Tensor]:
     weights = round.global_head[0] - round.global_head[0].mean(dim=0)
     model = normalize(weights - (weights @ common).outer(common))
     toward_model = (rest * model).sum(dim=2)
-    taught = ((rise / lengths.clamp(min=1e-6) + 1) * peers[:, None])[..., None] * rest
-    by_others = normalize(taught.sum(dim=0) - taught, dim=2)
-    toward_peers = (rest * by_others).sum(dim=2) * round.has_majority
+    holding = (rise - rise.mean(dim=1, keepdim=True)).clamp(0, 1) + 0.2
+    taught = (holding * peers[:, None] / rest_lengths.clamp(min=1))[..., None] * rest
+    learned = taught.sum(dim=0) + KEPT * round.memory.run.get("taught", torch.zeros(())).to(rest)
+    round.memory.run["taught"] = learned.cpu()
+    learned = learned - (learned @ common).outer(common)
+    toward_peers = (rest * normalize(learned - taught, dim=2)).sum(dim=2)
     toward = (toward_model + toward_peers) / 2
 
     usual = round.usual(lengths).nan_to_num(1)
@@ -65,8 +79,40 @@ def measure(round: Measurements) -> dict[str, Tensor]:
         toward_model.mean(dim=1),
         toward_peers.mean(dim=1),
         *torch.stack(by_measure, dim=1).flatten(0, 1).cpu(),
+        *_pulls(round, rest, normalize(normalize(learned) + 0.5 * model)),
     ]
     return dict(zip(FEATURES, values, strict=True))
+
+
+def _pulls(round: Measurements, rest: Tensor, directions: Tensor) -> list[Tensor]:
+    """How far a row moves toward another class, as it does when that class is given its label."""
+    n, classes, _ = rest.shape
+    # Ridge regression on the classes' directions tells classes apart that resemble each other.
+    gram = directions @ directions.T + RIDGE * torch.eye(classes).to(rest)
+    readers = normalize(torch.linalg.solve(gram, directions))
+    # A client's main class has a long row, which would magnify any error in the directions.
+    damped = rest / rest.norm(dim=2, keepdim=True).clamp(min=1).sqrt()
+    own = (damped * readers).sum(dim=2)
+    clients = torch.arange(n, device=rest.device)
+    candidates = (damped.norm(dim=2) - own.relu()).topk(min(classes, MOST_ROWS)).indices
+    pulls = damped[clients[:, None], candidates] @ readers.T
+    is_own = candidates[..., None] == torch.arange(classes, device=rest.device)
+    strongest, sources = pulls.masked_fill(is_own, -torch.inf).max(dim=2)
+    # A true flip also lowers the row of the class whose examples were taken.
+    losses = -own.gather(1, sources)
+    both, best = (strongest + losses.minimum(strongest)).max(dim=1)
+    target, source = candidates[clients, best], sources[clients, best]
+    round.classes |= {"target": target.cpu(), "source": source.cpu()}
+    theirs = torch.einsum("jid,id->ij", damped[:, target], readers[source]).cpu()
+    values = [
+        strongest.amax(dim=1),
+        (strongest - own.gather(1, candidates)).amax(dim=1),
+        strongest.mean(dim=1),
+        theirs.where(round.others, -torch.inf).amax(dim=1),
+        losses[clients, best],
+        both,
+    ]
+    return [(3 * x).asinh() for x in values]
 
 
 def _shared(round: Measurements, extents: Tensor, chosen: Tensor) -> Tensor:
