@@ -1,7 +1,16 @@
-PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint unit integration flower openfedllm other-environments
+# Flower's simulation needs Ray, which has no build for Python 3.15 yet.
+SUITABLE := -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 14))'
+CANDIDATES := python3.14 python3 python3.13 python3.12 python3.11 python3.10
+PYTHON ?= $(shell for p in $(CANDIDATES); do $$p $(SUITABLE) 2>/dev/null && echo $$p && break; done)
+NEEDED := Python 3.10 to 3.14 is needed, because Flower runs simulations on Ray, and Ray has no \
+build for Python 3.15 yet.
+
+# Modules are compiled on first import, not at installation, so Python must be free to cache them.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint unit integration flower openfedllm other-environments suitable-venv
 
 demo: .venv/demo.ready
 	$(BIN)/fedsafe demo
@@ -35,12 +44,21 @@ other-environments: .venv/test.ready
 	$(BIN)/nox
 
 $(BIN)/pip:
+	@$(or $(PYTHON),false) $(SUITABLE) || { \
+		echo "$(NEEDED) Install Python 3.14, or name it with PYTHON=/path/to/python3.14." >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/demo.ready: pyproject.toml constraints.txt | $(BIN)/pip
+suitable-venv: | $(BIN)/pip
+	@$(BIN)/python $(SUITABLE) || { \
+		echo "$(NEEDED) The .venv folder has another version. Delete it, and try again." >&2; exit 1; }
+
+.venv/demo.ready: pyproject.toml constraints.txt | suitable-venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,report]'
 	touch $@
 
-.venv/test.ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,lab,report,tensorboard,dev]'
+# uv installs these in a third of pip's time.
+.venv/test.ready: pyproject.toml constraints.txt | suitable-venv
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt \
+		-e '.[flower,lab,report,tensorboard,dev]'
 	touch $@ .venv/demo.ready

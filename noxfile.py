@@ -5,14 +5,20 @@ import re
 
 import nox
 
-nox.options.default_venv_backend = "venv"
+nox.options.default_venv_backend = "uv"
 nox.options.reuse_existing_virtualenvs = True
+nox.options.download_python = "never"
+nox.options.error_on_missing_interpreters = True
+
+# FedML installs on no later Python, and the other toolkits' pins have no builds for Python 3.14.
+OLDER_PYTHON = "3.11"
 
 
 def install(session: nox.Session, *requirements: str) -> None:
-    # torch comes first and alone: beside other requirements, pip may pick a CUDA build of it.
-    session.install("-c", "constraints.txt", "torch")
-    session.install("-c", "constraints.txt", "hatchling", "pytest", *requirements)
+    # uv doesn't read pip's settings, and this one may point to a CPU build of torch.
+    links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+    # Some tests install a package with pip.
+    session.install(*links, "-c", "constraints.txt", "hatchling", "pip", "pytest", *requirements)
 
 
 def require_checkout(session: nox.Session, variable: str, project: str) -> None:
@@ -20,21 +26,21 @@ def require_checkout(session: nox.Session, variable: str, project: str) -> None:
         session.error(f"Set {variable} to a checkout of {project}.")
 
 
-@nox.session
+@nox.session(python=OLDER_PYTHON)
 def fedml(session: nox.Session) -> None:
     """FedML in one process, over MPI and over gRPC. MPI comes as the MPICH team's wheel."""
     install(session, "-e", ".[fedml,llm]", "fedml[grpc]", "mpi4py", "mpich>=5,<6")
     session.run("pytest", *(session.posargs or ["integration_tests/fedml"]))
 
 
-@nox.session(name="flower-oldest")
+@nox.session(python=OLDER_PYTHON, name="flower-oldest")
 def flower_oldest(session: nox.Session) -> None:
     """The oldest Flower that the `flower` extra allows. The main environment has the newest."""
     install(session, "-e", ".[flower,llm]", "flwr==1.21.0", "hypothesis")
     session.run("pytest", *(session.posargs or ["integration_tests/flower"]))
 
 
-# conda-forge has a CPU build of torch for each Python, where PyPI has only the CUDA one.
+# conda-forge has Python 3.10, and a CPU build of this old torch.
 @nox.session(python="3.10", venv_backend="micromamba", default=False)
 def oldest(session: nox.Session) -> None:
     """The oldest Python, with the oldest release series of each core dependency."""
@@ -43,10 +49,9 @@ def oldest(session: nox.Session) -> None:
     run_core_tests(session, *(re.sub(r">=([\d.]+)", r"==\1.*", line) for line in declared))
 
 
-@nox.session(python="3.14", venv_backend="micromamba", default=False)
+@nox.session(python="3.15", default=False)
 def newest(session: nox.Session) -> None:
-    """The newest Python that torch supports, with the newest of everything."""
-    session.conda_install("pytorch-cpu", channel="conda-forge")
+    """The core on the newest Python, where Ray's lack of a build doesn't matter."""
     run_core_tests(session)
 
 
@@ -56,7 +61,7 @@ def run_core_tests(session: nox.Session, *pins: str) -> None:
     session.run("pytest", *(session.posargs or [f"tests/{part}" for part in parts]))
 
 
-@nox.session(default="OPENFEDLLM_DIR" in os.environ)
+@nox.session(python=OLDER_PYTHON, default="OPENFEDLLM_DIR" in os.environ)
 def openfedllm(session: nox.Session) -> None:
     """OpenFedLLM's own scripts, from the checkout that OPENFEDLLM_DIR names."""
     require_checkout(session, "OPENFEDLLM_DIR", "OpenFedLLM")
@@ -64,7 +69,7 @@ def openfedllm(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or ["integration_tests/openfedllm"]))
 
 
-@nox.session(name="flower-apps", default="FLOWER_DIR" in os.environ)
+@nox.session(python=OLDER_PYTHON, name="flower-apps", default="FLOWER_DIR" in os.environ)
 def flower_apps(session: nox.Session) -> None:
     """Flower's own example apps, from the checkout that FLOWER_DIR names."""
     require_checkout(session, "FLOWER_DIR", "Flower")
@@ -73,7 +78,7 @@ def flower_apps(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or [tests]))
 
 
-@nox.session(default="FEDML_DIR" in os.environ)
+@nox.session(python=OLDER_PYTHON, default="FEDML_DIR" in os.environ)
 def fedllm(session: nox.Session) -> None:
     """FedML's FedLLM, from the checkout that FEDML_DIR names."""
     require_checkout(session, "FEDML_DIR", "FedML")

@@ -34,7 +34,7 @@ class TableDraft(MutableMapping[str, Any]):
         return {key: x for key, x in {**self.base, **self._changed}.items() if x is not None}
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        return self[key] if key in self else default
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         self[key] = self.get(key, default)
