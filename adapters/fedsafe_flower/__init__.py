@@ -17,7 +17,7 @@ __all__ = [
     "reply_with_evidence",
 ]
 
-TESTED = ("flwr", "1.21", "1.42")
+TESTED = ("flwr", "1.21", "1.47")
 check_version(*TESTED)
 
 if TYPE_CHECKING:

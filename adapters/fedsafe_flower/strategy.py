@@ -172,6 +172,8 @@ class GuardedStrategy(Strategy):
                 given["initial_arrays"] = self.begin(given["initial_arrays"])
             if self.session.resumed_after and given.get("evaluate_fn"):
                 given["evaluate_fn"] = partial(self._unless_done, given["evaluate_fn"])
+            if self.session.resumed_after and given.get("should_stop"):
+                given["should_stop"] = partial(self._should_stop, given["should_stop"])
         result = start(*call.args, **call.kwargs)
         self.session.finish()
         return result
@@ -191,6 +193,10 @@ class GuardedStrategy(Strategy):
 
     def _unless_done(self, function: Callable[..., Any], number: int, /, *a: Any, **k: Any) -> Any:
         return None if self.session.is_done(number + 1) else function(number, *a, **k)
+
+    def _should_stop(self, predicate: Callable[..., bool], number: int, result: Any) -> bool:
+        # A resumed run has no metrics for its done rounds, so the predicate has nothing to read.
+        return not self.session.is_done(number) and predicate(number, result)
 
     def _ask_clients(self, questions: Mapping[str, Values]) -> dict[str, Evidence]:
         model = records.record_of(self.session.sent)

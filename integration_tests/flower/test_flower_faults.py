@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from flwr.serverapp.exception import InconsistentMessageReplies
 
-from flower_apis import APIS, START, Node, nodes
+from flower_apis import APIS, START, Node, Run, nodes, same
 
-pytestmark = pytest.mark.skipif(not version("flwr").startswith("1.42."), reason="as found in 1.42")
+pytestmark = pytest.mark.skipif(not version("flwr").startswith("1.47."), reason="as found in 1.47")
 message_api, older = APIS["message"], APIS["older"]
 WITH_COUNTER = [*START, np.array(0)]
 
@@ -35,9 +35,9 @@ def test_fedadam_widens_the_model():
     assert message_api.run(message_api.strategy("FedAdam"), nodes()).arrays[0].dtype == np.float64
 
 
-def test_a_run_with_no_usable_round_succeeds_with_no_model():
+def test_a_run_with_no_usable_round_succeeds_with_the_untrained_model():
     clients = dict.fromkeys((1, 2), Node(crashes=True))
-    assert message_api.run(message_api.strategy(), clients).arrays == []
+    assert same(message_api.run(message_api.strategy(), clients), Run(START, {}, {}), atol=0)
 
 
 def test_an_unchanged_model_crashes_clipping(api):

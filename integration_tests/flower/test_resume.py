@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -52,6 +53,26 @@ def test_done_rounds_are_neither_trained_nor_evaluated_again(tmp_path):
     trained = [m for m in grid.sent if m.metadata.message_type == "train"]
     assert {message.content["config"]["server-round"] for message in trained} == {4}
     assert evaluated == [3, 4]
+
+
+def test_a_resumed_run_stops_early_by_its_new_rounds_alone(tmp_path):
+    from flwr.app import ArrayRecord
+
+    from flower_apis import APIS
+
+    api, losses = APIS["message"], {}
+    if "should_stop" not in inspect.signature(api.strategy().start).parameters:
+        pytest.skip("this release has no early stopping")
+
+    def should_stop(number, result):
+        losses[number] = result.train_metrics_clientapp[number]["train_loss"]
+        return number == 4
+
+    api.run(fedsafe_flower.defend(api.strategy(), resuming(tmp_path)), CLIENTS, rounds=2)
+    strategy = fedsafe_flower.defend(api.strategy(), resuming(tmp_path))
+    strategy.start(api.grid(CLIENTS), ArrayRecord(START), 9, should_stop=should_stop)
+    assert list(losses) == [3, 4]
+    assert [number for number, _ in rounds_in(tmp_path)] == [1, 2, 3, 4]
 
 
 def test_history_is_not_attached_to_other_clients_or_another_strategy(api, tmp_path):
