@@ -59,7 +59,7 @@ def _idx_array(zipped: bytes) -> Array:
     """In MNIST's format, the fourth byte counts the dimensions, and their sizes follow it."""
     content = gzip.decompress(zipped)
     shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
 
 
 def _cifar_pixels(read: Read) -> bytes:
@@ -84,7 +84,8 @@ def _cifar(read: Read) -> dict[str, Array]:
         files = {
             Path(x.name).name: file.read() for x in archive if (file := archive.extractfile(x))
         }
-    arrays = {"classes": np.array(files["fine_label_names.txt"].decode().split())}
+    names = files["fine_label_names.txt"].decode().split()
+    arrays: dict[str, Array] = {"classes": np.array(names)}
     for part in _PARTS:
         # A record is a coarse label, a fine label, and then the red, green and blue planes.
         records = np.frombuffer(files[f"{part}.bin"], np.uint8).reshape(-1, 2 + 3 * 32 * 32)
