@@ -42,7 +42,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def installed(monkeypatch):
     """Versions that stand in for the real ones. None is a missing package."""
-    pretended, real = {"fedml": "0.9.6", "flwr": "1.42.0", "transformers": "4.50"}, packages.version
+    pretended, real = {"fedml": "0.9.6", "flwr": "1.47.0", "transformers": "4.50"}, packages.version
 
     def version(name):
         if pretended.get(name, "") is None:
@@ -122,6 +122,20 @@ def test_a_missing_extra_is_named(installed):
     installed.update(transformers=None, flwr=None)
     assert_lines(doctor(config=f"defenses: [{LIVE_PROBE}]").problems, "'fedsafe-plugins[llm]'")
     assert_lines(doctor(".").problems, "'fedsafe-plugins[flower]'")
+
+
+def test_a_python_that_has_no_ray_is_named(installed, monkeypatch):
+    installed.update(ray=None)
+    monkeypatch.setattr(packages, "sys", SimpleNamespace(version_info=(3, 14, 0)))
+    assert doctor().warnings == []
+    packages.sys.version_info = (3, 15, 0)
+    advice = "Ray has no build for Python 3.15 yet. Use an environment with Python 3.14."
+    assert_lines(doctor().warnings, advice)
+    demo = CliRunner().invoke(main, ["demo"])
+    assert demo.exit_code == 1
+    assert advice in demo.output
+    installed.update(ray="9.0")
+    assert doctor().warnings == []
 
 
 def test_replies_a_round():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fedsafe_plugins.cli.common import NEW_FOLDER
+from fedsafe_plugins.doctor.packages import why_no_ray
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -26,6 +27,8 @@ CLIENTS, ATTACKERS, ROUNDS = 12, 3, 12
 )
 def command(defense: str, output: Path | None) -> None:
     """Watch a Flower federation get poisoned, and then survive the same attack."""
+    if reason := why_no_ray():
+        raise click.ClickException(f"The demo is a Flower simulation, which needs Ray. {reason}")
     if not (find_spec("flwr") and find_spec("ray")):
         raise click.ClickException("The demo runs on Flower: install the `flower` extra.")
     from rich.console import Console

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fedsafe_plugins.doctor.packages import why_no_ray
+
 if TYPE_CHECKING:
     from fedsafe_plugins.lab.cell import Cell
     from fedsafe_plugins.lab.detection import Measures
@@ -75,7 +77,7 @@ class Runner:
         with ExitStack() as stack:
             if self.ray:
                 if not find_spec("ray"):
-                    raise click.ClickException("--ray needs: pip install ray")
+                    raise click.ClickException(why_no_ray() or "--ray needs: pip install ray")
                 import joblib
                 from ray import init
                 from ray.util.joblib import register_ray

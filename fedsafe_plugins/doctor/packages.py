@@ -1,6 +1,7 @@
 """Installed packages, against what this one declares and what its adapters were tested with."""
 
 import platform
+import sys
 from importlib.metadata import PackageNotFoundError, requires, version
 
 from packaging.requirements import Requirement
@@ -8,6 +9,7 @@ from packaging.requirements import Requirement
 from fedsafe_plugins.doctor.findings import Findings
 
 PACKAGE = "fedsafe-plugins"
+NEWEST_PYTHON_WITH_RAY = (3, 14)
 
 
 def check_core(findings: Findings) -> bool:
@@ -36,6 +38,14 @@ def check_toolkit(findings: Findings, package: str, oldest: str, newest: str) ->
         findings.facts.append(f"{package} {found}")
         with findings.collecting():
             check_version(package, oldest, newest, refuse=True)
+
+
+def why_no_ray() -> str | None:
+    """Why Ray is missing, if this Python is the cause. Flower's extra then leaves it out."""
+    if sys.version_info[:2] <= NEWEST_PYTHON_WITH_RAY or installed("ray"):
+        return None
+    this, newest = (".".join(map(str, x[:2])) for x in (sys.version_info, NEWEST_PYTHON_WITH_RAY))
+    return f"Ray has no build for Python {this} yet. Use an environment with Python {newest}."
 
 
 def installed(package: str) -> str | None:

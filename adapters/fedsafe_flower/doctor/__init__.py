@@ -5,7 +5,7 @@ from pathlib import Path
 from fedsafe_flower import TESTED
 from fedsafe_plugins.doctor.findings import Findings
 from fedsafe_plugins.doctor.guard_checks import Setup
-from fedsafe_plugins.doctor.packages import check_extra, check_toolkit
+from fedsafe_plugins.doctor.packages import check_extra, check_toolkit, installed, why_no_ray
 
 
 def check(findings: Findings, target: Path | None) -> list[Setup] | None:
@@ -13,6 +13,8 @@ def check(findings: Findings, target: Path | None) -> list[Setup] | None:
     if target and not target.is_dir():
         return None
     check_toolkit(findings, *TESTED)
+    if installed("flwr") and (reason := why_no_ray()):
+        findings.warnings.append(f"Flower can run deployments here, but not simulations. {reason}")
     if not (target and check_extra(findings, "A Flower app", "flower", "flwr")):
         return []
     from fedsafe_flower.doctor.checks import check_app
