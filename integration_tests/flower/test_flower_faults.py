@@ -40,10 +40,11 @@ def test_a_run_with_no_usable_round_succeeds_with_the_untrained_model():
     assert same(message_api.run(message_api.strategy(), clients), Run(START, {}, {}), atol=0)
 
 
-def test_an_unchanged_model_crashes_clipping(api):
+def test_an_unchanged_model_no_longer_crashes_clipping(api):
+    """Flower 1.42 and earlier divide by zero here, so the workaround stays."""
     strategy = api.module.DifferentialPrivacyServerSideFixedClipping(api.strategy(), 1, 1, 8)
-    with pytest.raises(ZeroDivisionError):
-        api.run(strategy, nodes(n1=Node(lambda _: START)))
+    run = api.run(strategy, nodes(n1=Node(lambda _: START)))
+    assert np.isfinite(run.arrays[0]).all()
 
 
 def test_qfedavg_raises_on_integers():
