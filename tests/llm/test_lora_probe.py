@@ -38,7 +38,7 @@ def test_it_is_the_regression_on_unit_vectors():
         return (vector / vector.norm()).double().numpy()
 
     labels = [index % 2 for index in range(24)]
-    reference = LogisticRegression(C=1e4, tol=1e-10, max_iter=5000)
+    reference = LogisticRegression(alpha=1e-4, tol=1e-10, max_iter=5000)
     reference.fit([row(adapter(seed, y - 0.5)) for seed, y in enumerate(labels)], labels)
     probe = fit()
     for shift in (-0.1, 0.0, 0.1):

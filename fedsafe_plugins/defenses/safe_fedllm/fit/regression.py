@@ -32,7 +32,11 @@ def fit_logistic(rows: Sequence[Tensor], labels: Sequence[int]) -> tuple[Tensor,
     energies, axes = torch.linalg.eigh((matrix @ matrix.T).double())
     spanned = energies > 1e-6 * energies[-1]
     lengths, axes = energies[spanned].sqrt(), axes[:, spanned]
-    model = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", tol=1e-9, max_iter=2000)
+    model = LogisticRegression(class_weight="balanced", tol=1e-9, max_iter=2000)
+    if "alpha" in model.get_params():  # scikit-learn 1.10 replaced C with its inverse.
+        model.set_params(alpha=1 / INVERSE_PENALTY)
+    else:
+        model.set_params(C=INVERSE_PENALTY)
     model.fit((axes * lengths).numpy(), [int(label) for label in labels])
     mixture = axes @ (torch.from_numpy(model.coef_[0]) / lengths)
     return mixture.float() @ matrix, float(model.intercept_[0])
