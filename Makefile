@@ -15,8 +15,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo.ready
 	$(BIN)/fedsafe demo
 
-test: lint
-	$(MAKE) -j2 other-environments unit integration
+# The longest jobs come first. Three run at once, because Flower's runtimes often wait.
+test: .venv/test.ready
+	$(MAKE) -j3 --output-sync=target flower unit other-environments lint openfedllm
 
 lint: .venv/test.ready
 	$(BIN)/ruff check .
@@ -30,7 +31,7 @@ unit flower openfedllm other-environments: export OMP_NUM_THREADS = 1
 unit: .venv/test.ready
 	$(BIN)/pytest tests
 
-# The newest Flower, and a stand-in for OpenFedLLM. They are two jobs, so that no core is left idle.
+# The newest Flower, and a stand-in for OpenFedLLM.
 integration: flower openfedllm
 
 flower: .venv/test.ready

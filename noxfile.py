@@ -37,7 +37,8 @@ def fedml(session: nox.Session) -> None:
 def flower_oldest(session: nox.Session) -> None:
     """The oldest Flower that the `flower` extra allows. The main environment has the newest."""
     install(session, "-e", ".[flower,llm]", "flwr==1.21.0", "hypothesis")
-    session.run("pytest", *(session.posargs or ["integration_tests/flower"]))
+    tests = ["integration_tests/flower", "-m", "not any_flower"]
+    session.run("pytest", *(session.posargs or tests))
 
 
 # conda-forge has Python 3.10, and a CPU build of this old torch.

@@ -10,12 +10,15 @@ _offline.__enter__()
 
 
 def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise torch's compiler reports its frozen objects as leaks on exit.
     _offline.__exit__(None, None, None)
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True, scope="module")
 def _quick_collections():
     # Flower collects garbage after each reply, which walks all of torch unless that is frozen.
+    # It is done for each module, because earlier tests import more, such as transformers.
+    gc.collect()
     gc.freeze()
 
 

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 GRID = """
 seeds: [1]
 tasks: {digits: {model: mlp, width: 16, clients: 6, attackers: 1, per_round: 6, rounds: 2}}
@@ -11,6 +13,7 @@ defenses: {auto: auto}
 """
 
 
+@pytest.mark.any_flower
 def test_a_grid_gives_the_same_results_on_a_local_cluster(tmp_path):
     (tmp_path / "grid.yaml").write_text(GRID)
     for name, options in {"here": ["--jobs", "1"], "ray": ["--ray", "local"]}.items():

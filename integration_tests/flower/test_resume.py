@@ -104,6 +104,7 @@ def test_arrays_that_clients_keep_drop_out_as_they_do_unwrapped(api, kind):
     assert same(guarded, api.run(api.strategy(kind), clients))
 
 
+@pytest.mark.any_flower
 def test_a_server_killed_at_random_moments_always_resumes(tmp_path):
     script = Path(__file__).with_name("killed.py")
     result = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
