@@ -92,7 +92,9 @@ def _map(run: RunLog, ranks: NDArray[Any]) -> dict[str, object]:
     shown = ranks < MAP_CLIENTS
     verdicts = run.verdicts[shown]
     # Rounding must not lift a flagged client to one half.
-    percent = np.minimum(np.rint(verdicts["weight"] * 100), np.where(verdicts["flagged"], 49, 100))
+    highest = np.where(verdicts["flagged"], 49, 100)
+    rounded = np.rint(verdicts["weight"] * 100)
+    percent = np.minimum(rounded, highest)
     by_trust = percent.astype(int) + np.where(percent < 50, CELLS["flagged"], CELLS["trust"])
     by_status = np.array([CELLS.get(status, -1) for status in STATUSES])[verdicts["status"]]
     codes = np.where(by_status < 0, by_trust, by_status)
@@ -122,9 +124,13 @@ def _verdicts(run: RunLog, ranks: NDArray[Any], rows: NDArray[Any]) -> dict[str,
 
 def _truncated(values: NDArray[np.float64]) -> list[Any]:
     """Five digits, and None for NaN. Rounding could lift a flagged weight to one half."""
+    # Nested, these calls take mypy a minute, because each has many overloads.
     with np.errstate(all="ignore"):
-        scale = 10 ** (4 - np.floor(np.log10(abs(values))))
-        short = np.where(np.isfinite(scale), np.trunc(values * scale) / scale, values)
+        logarithm = np.log10(abs(values))
+        exponent = np.floor(logarithm)
+        scale = 10 ** (4 - exponent)
+        digits = np.trunc(values * scale)
+        short = np.where(np.isfinite(scale), digits / scale, values)
     return _with_none(short)
 
 
