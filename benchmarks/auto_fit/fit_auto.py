@@ -23,7 +23,7 @@ from fedsafe_plugins.defenses.auto.features import GROUPS, VIEWS, representation
 from fedsafe_plugins.defenses.auto.network import FITTED, INPUTS
 from fedsafe_plugins.lab.display import markdown_table
 
-RUNS, TOYS, FIRST_TOY = 2400, 240, 100_000
+RUNS, TOYS, FIRST_TOY = 3000, 240, 100_000
 # The share of the held-out honest replies that reach a score of 1. The aim in a real federation
 # is 1%, and a site that has been left out once is more likely to be flagged again.
 FALSE_ALARMS = {"updates": 0.003, "representations": 0.002}

@@ -14,7 +14,7 @@ from fedsafe_hooks import State
 from fedsafe_plugins.defenses.auto.measurements import Measurements
 
 _MEASURES = ("peak", "columns", "rows", "strength", "novelty", "shared")
-FEATURES = [f"{layer}_{name}" for layer in ("first", "largest", "final") for name in _MEASURES]
+FEATURES = [f"{layer}_{name}" for layer in ("first", "largest") for name in _MEASURES]
 # Of a larger matrix, only every few rows or columns are read.
 MOST_VALUES, SHORTEST_SIDE = 1 << 14, 8
 
@@ -25,7 +25,7 @@ def measure(round: Measurements) -> dict[str, Tensor]:
     matrices = [key for key in sizes if layout.global_state[key].dim() > 1]
     if not (matrices and round.has_majority):
         return {}
-    chosen = matrices[0], max(matrices, key=sizes.__getitem__), matrices[-1]
+    chosen = matrices[0], max(matrices, key=sizes.__getitem__)
     measured = {key: _measure_matrix(round, _read(round, key)) for key in dict.fromkeys(chosen)}
     return dict(zip(FEATURES, [x for key in chosen for x in measured[key]], strict=True))
 
