@@ -1,20 +1,18 @@
 """Fit the networks of `auto`, and measure what each group of features adds.
 
-    python benchmarks/auto_fit/fit_auto.py fit --data data
-    python benchmarks/auto_fit/fit_auto.py ablate --data data
+    python benchmarks/auto_fit/fit_auto.py fit ablate --data data
 
-The first command to run simulates the runs, and keeps them in `--traces` for later ones.
+The simulated runs take about 10 GB. They are kept in `--traces`, and are used again from there.
 """
 
 import argparse
-import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import joblib
 import torch
-from fitting import Replies, as_json, cut_at, fit, measure, predict, rescaled
+from fitting import Replies, as_values, cut_at, fit, measure, predict, rescaled
 from replay import replay
 from toys import toy_run
 from traces import DATA_SETS, record
@@ -22,11 +20,12 @@ from traces import DATA_SETS, record
 from fedsafe_plugins.defenses.auto.features import GROUPS, VIEWS, representations
 from fedsafe_plugins.defenses.auto.network import FITTED, INPUTS
 from fedsafe_plugins.lab.display import markdown_table
+from fedsafe_plugins.storage.codec import pack
 
 RUNS, TOYS, FIRST_TOY = 3000, 240, 100_000
-# The share of the held-out honest replies that reach a score of 1. The aim in a real federation
-# is 1%, and a site that has been left out once is more likely to be flagged again.
-FALSE_ALARMS = {"updates": 0.003, "representations": 0.002}
+# The share of the held-out honest replies that reach a score of 1. Together they stay near the aim
+# of 1%, and these runs have many more unusual sites than a real federation.
+FALSE_ALARMS = {"updates": 0.008, "representations": 0.004}
 # One unit of suspicion is this many logits, which puts most honest replies between 0 and 0.5.
 LOGITS_PER_UNIT = 3
 
@@ -62,9 +61,9 @@ def write_networks(runs: Runs) -> None:
         inputs = inputs_without(representations.FEATURES if name == "updates" else ())
         scores = predict(fit(seen, inputs), unseen)
         cut = cut_at(scores, unseen, false_alarms)
-        networks[name] = as_json(rescaled(fit(everything, inputs), cut, LOGITS_PER_UNIT))
+        networks[name] = as_values(rescaled(fit(everything, inputs), cut, LOGITS_PER_UNIT))
         print(name, f"is cut at a logit of {cut:.2f}", measure(scores, unseen, false_alarms))
-    FITTED.write_text(json.dumps(networks, separators=(",", ":")) + "\n", encoding="utf-8")
+    FITTED.write_bytes(pack(networks))
 
 
 def ablate(runs: Runs) -> None:
@@ -89,7 +88,7 @@ def ablate(runs: Runs) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["fit", "ablate"])
+    parser.add_argument("commands", nargs="+", choices=["fit", "ablate"])
     parser.add_argument("--data", type=Path, default="data", help="from `fedsafe suite data`")
     parser.add_argument("--traces", type=Path, default="runs/auto-traces")
     options = parser.parse_args()
@@ -98,4 +97,5 @@ if __name__ == "__main__":
     jobs = (joblib.delayed(labelled_run)(seed, options.data, options.traces) for seed in seeds)
     labelled = joblib.Parallel(-1, verbose=1)(jobs)
     torch.set_num_threads(1)
-    {"fit": write_networks, "ablate": ablate}[options.command](labelled)
+    for command in options.commands:
+        {"fit": write_networks, "ablate": ablate}[command](labelled)

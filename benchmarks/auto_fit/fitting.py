@@ -13,6 +13,8 @@ from fedsafe_plugins.defenses.auto.network import INPUTS, Network
 
 # A false alarm costs this many times as much as a miss, so the fit attends to the honest tail.
 FALSE_ALARM_COST = 8
+# Wider or deeper networks did no better on held-out runs.
+WIDTH, STEPS, WEIGHT_DECAY, NOISE = 96, 8000, 0.15, 0.35
 
 
 @dataclass(frozen=True)
@@ -42,25 +44,17 @@ class Replies:
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def fit(
-    replies: Replies,
-    inputs: Sequence[str],
-    width: int = 32,
-    steps: int = 3000,
-    decay: float = 0.5,
-    noise: float = 0.3,
-    seed: int = 0,
-) -> Network:
+def fit(replies: Replies, inputs: Sequence[str], steps: int = STEPS) -> Network:
     """A network whose scores are logits."""
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     columns = torch.tensor([INPUTS.index(name) for name in inputs])
     sample = replies.features[replies.weight.multinomial(50_000, True)].flatten(1)[:, columns].float()
     centre = sample.nanmean(dim=0).nan_to_num(0)
     scale = (sample - centre).square().nanmean(dim=0).sqrt().nan_to_num(1).clamp(min=0.01)
-    layers = torch.nn.Linear(len(inputs), width), torch.nn.Linear(width, len(KINDS))
+    layers = torch.nn.Linear(len(inputs), WIDTH), torch.nn.Linear(WIDTH, len(KINDS))
     network = Network(columns, centre, scale, *(x for y in layers for x in y.parameters()))
     groups = [
-        {"params": [layer.weight for layer in layers], "weight_decay": decay},
+        {"params": [layer.weight for layer in layers], "weight_decay": WEIGHT_DECAY},
         {"params": [layer.bias for layer in layers], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
@@ -68,7 +62,7 @@ def fit(
     for batch in replies.weight.multinomial(512 * steps, True).view(steps, -1):
         x, label = network.standardise(replies.features[batch].float()), replies.label[batch]
         # Noise keeps it from leaning on fine details of the tasks that it is fitted on.
-        scores = network.scores(x + noise * torch.randn_like(x))
+        scores = network.scores(x + NOISE * torch.randn_like(x))
         # Naming the kind of harm matters less than finding it.
         naming = cross_entropy(scores, label, ignore_index=HONEST, reduction="none")
         optimizer.zero_grad()
@@ -114,8 +108,8 @@ def rescaled(network: Network, cut: float, logits_per_unit: float) -> Network:
     return replace(network, output=network.output / logits_per_unit, output_bias=bias)
 
 
-def as_json(network: Network) -> dict[str, Any]:
-    """What `load_network` reads. Four decimals keep the file short."""
+def as_values(network: Network) -> dict[str, Any]:
+    """What `load_network` reads. Half precision keeps the file small."""
     arrays = {field.name: getattr(network, field.name) for field in fields(network)}
     inputs = [INPUTS[column] for column in arrays.pop("columns").tolist()]
-    return {"inputs": inputs} | {k: x.double().round(decimals=4).tolist() for k, x in arrays.items()}
+    return {"inputs": inputs} | {key: array.half() for key, array in arrays.items()}

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -31,16 +30,16 @@ TAMPERINGS = {
 }
 
 
-def replay(run: dict[str, Any], seed: int, tampers: bool = True) -> dict[str, Any]:
+def replay(run: dict[str, Any], seed: int) -> dict[str, Any]:
     """One row for each reply of a run: its features, its label, and where it comes from."""
     random, memory, rows = Random(f"replay {seed}"), Memory(), []
     torch.manual_seed(seed)
     first = run["rounds"][0]
     # Some runs stand in for models whose last layer isn't known.
-    headless = tampers and random.random() < 0.1
+    headless = random.random() < 0.1
     head = None if headless else find_classifier(Layout(first["state"]))
     honest = sorted({x for each in run["rounds"] for x, bad in each["poisoned"].items() if not bad})
-    culprit = random.choice(honest) if honest and tampers and random.random() < 0.4 else None
+    culprit = random.choice(honest) if honest and random.random() < 0.4 else None
     how = random.choice([*TAMPERINGS, "scale", "scale", "scale", "negate"])
     start = random.choice([1, random.randint(1, len(run["rounds"]))])
     when = range(start, start + random.choice([1, 3, 100]))
@@ -66,12 +65,6 @@ def replay(run: dict[str, Any], seed: int, tampers: bool = True) -> dict[str, An
     features, *columns = zip(*rows, strict=True)
     named = zip(("label", "round", "client", "admitted"), map(torch.tensor, columns), strict=True)
     return {"features": torch.stack(features).half(), "data_set": run["data_set"], **dict(named)}
-
-
-def replay_file(path: Path) -> dict[str, Any]:
-    """`replay` for a trace that is named after its seed."""
-    torch.set_num_threads(1)
-    return replay(torch.load(path), int(path.stem))
 
 
 def _tamper(

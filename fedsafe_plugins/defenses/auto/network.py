@@ -1,6 +1,5 @@
 """The two small fitted networks. `benchmarks/auto_fit` writes their weights."""
 
-import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fedsafe_plugins.defenses.auto.features import NAMES, VIEWS
+from fedsafe_plugins.storage.codec import unpack
 
-FITTED = Path(__file__).with_name("fitted.json")
+FITTED = Path(__file__).with_name("fitted.safetensors")
 HARMS = ("untargeted", "wrong_labels", "backdoor")
 INPUTS = [f"{name} {view}" for view in VIEWS for name in NAMES]
 
@@ -46,6 +46,6 @@ class Network:
 @cache
 def load_network(name: str) -> Network:
     """`updates` reads the updates alone, and `representations` also what `fedrace` asks for."""
-    saved = json.loads(FITTED.read_text(encoding="utf-8"))[name]
+    saved = unpack(FITTED.read_bytes())[name]
     columns = torch.tensor([INPUTS.index(each) for each in saved.pop("inputs")])
-    return Network(columns, **{key: torch.tensor(values) for key, values in saved.items()})
+    return Network(columns, **{key: values.float() for key, values in saved.items()})

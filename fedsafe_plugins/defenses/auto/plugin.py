@@ -16,10 +16,10 @@ from fedsafe_hooks import (
     Text,
     hookimpl,
 )
-from fedsafe_plugins.defenses.auto.blind_spots import blind_spots
+from fedsafe_plugins.defenses.auto.blind_spots import FEW_CLIENTS, blind_spots
 from fedsafe_plugins.defenses.auto.classifier import find_classifier
 from fedsafe_plugins.defenses.auto.layers import LayerChanges
-from fedsafe_plugins.defenses.auto.measurements import Measurements
+from fedsafe_plugins.defenses.auto.measurements import LEAST_PEERS, Measurements
 from fedsafe_plugins.defenses.auto.rule import judge
 from fedsafe_plugins.defenses.auto.signals import find_signals
 from fedsafe_plugins.models.classifier.head import Head, ReadsHead
@@ -59,7 +59,9 @@ class Auto(ReadsHead):
         head = self._classifier(round, memory)
         model = f"a classifier that ends in {head.description}" if head else "not a classifier"
         logger.info("fedsafe: the model is taken to be %s", model)
-        return blind_spots(round.global_state, head, self._has_no_classes, host)
+        spots = blind_spots(round.global_state, head, self._has_no_classes, host)
+        memory.run["warned"] = FEW_CLIENTS in spots
+        return spots
 
     @hookimpl
     def check_evidence(self, round: Round, evidence: Evidence, memory: Memory) -> str | None:
@@ -68,6 +70,10 @@ class Auto(ReadsHead):
 
     @hookimpl
     def score_clients(self, round: Round, changes: Changes, memory: Memory) -> Scores:
+        # Most toolkits don't say beforehand how many clients a round will have.
+        if len(changes) < LEAST_PEERS and not memory.run.get("warned"):
+            memory.run["warned"] = True
+            logger.warning("fedsafe: auto has a blind spot. %s", FEW_CLIENTS)
         head, layers = self._classifier(round, memory), changes.once(self._read_layers)
         return judge(Measurements(changes, layers, head, memory), round.number, self.threshold)
 

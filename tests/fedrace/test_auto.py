@@ -1,15 +1,14 @@
-import logging
 from dataclasses import replace
 from itertools import pairwise, starmap
 
 import pytest
 import torch
 
-from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Layout
-from fedsafe_plugins.defenses.auto.measurements.groups import STATISTICS, group_layers
-from fedsafe_plugins.lab.attacks import Backdoor
+from fedsafe_plugins import ClientUpdate, ConfigError, Guard, Host, Layout
+from fedsafe_plugins.defenses.auto.groups import STATISTICS, group_layers
+from fedsafe_plugins.lab.attacks import Attack, Backdoor
 from fedsafe_plugins.lab.attacks.labels import LabelFlip
-from fedsafe_plugins.lab.attacks.untargeted import InnerProduct, MinMax
+from fedsafe_plugins.lab.attacks.untargeted import FreeRider, InnerProduct, MinMax
 from fedsafe_plugins.lab.encoders import Encoder
 from fedsafe_plugins.lab.federation import Federation
 from fedsafe_plugins.lab.setting import Setting
@@ -60,11 +59,11 @@ def test_an_honest_federation_is_left_alone(task, defense):
 @pytest.mark.parametrize(
     ("attack", "reason"),
     [
-        (InnerProduct(), "like client"),
-        (MinMax(noise=1), "against the others"),
-        (InnerProduct(below_head=True), "layer 'statistical'"),
-        (Offset(honest_evidence=True, claim=1000), "raises class 1 "),
-        (LabelFlip(share=0.3), "pulls class"),
+        (InnerProduct(), "against training"),
+        (MinMax(noise=1), "against training"),
+        (InnerProduct(below_head=True), "against training"),
+        (Offset(honest_evidence=True, claim=1000), "hidden trigger"),
+        (LabelFlip(share=0.3), "wrong labels"),
     ],
     ids=repr,
 )
@@ -74,12 +73,27 @@ def test_attackers_are_flagged_with_what_was_seen(task, defense, attack, reason)
     assert any(reason in last.verdicts[id_].reasons[-1] for id_ in last.flagged)
 
 
-def test_a_flip_is_named_in_the_right_direction(task):
-    last = run(task, "fedrace", LabelFlip(share=0.3))[-1]
-    named = [last.verdicts[id_].reasons[-1].partition("pulls class ")[2].split() for id_ in "012"]
-    pairs = [(int(words[0]), int(words[3].rstrip(";"))) for words in named if words]
-    assert pairs
-    assert all(target == source + CLASSES // 2 for source, target in pairs)
+def test_class_representations_are_a_signal_that_can_only_accuse(task):
+    attack = Offset(honest_evidence=True)
+    [plain], [told] = (run(task, defense, attack, rounds=1) for defense in ("auto", "fedrace"))
+    for id_, verdict in told.verdicts.items():
+        own, without = verdict.scores["fedrace"], plain.verdicts[id_].scores["auto"]
+        assert own.signals == pytest.approx({**own.signals, **without.signals}, abs=1e-4)
+        assert own.value == max(own.signals.values())
+        assert (own.signals["representations"] >= 1) == (id_ in ("0", "1", "2"))
+
+
+@pytest.mark.parametrize("factor", [0.1, 3, 10, 1000])
+def test_size_alone_never_accuses(task, factor):
+    outcomes = run(task, "auto", Attack(boost=factor), attackers=1)
+    assert not any(outcome.flagged for outcome in outcomes)
+    assert all(outcome.verdicts["0"].watched for outcome in outcomes) or factor < 10
+
+
+def test_a_free_rider_is_watched_and_keeps_its_weight(task):
+    for outcome in run(task, "auto", FreeRider(), attackers=1)[1:]:
+        assert (outcome.watched, outcome.verdicts["0"].weight) == (["0"], 1)
+        assert "free rider" in outcome.verdicts["0"].reasons[0]
 
 
 def drifting(round, n, scale=1.0):
@@ -104,7 +118,7 @@ def times(factor, global_state, update):
     return replace(update, state=layout.apply(factor * change, {}))
 
 
-@pytest.mark.parametrize(("n", "factor"), [(2, -1), (2, 10), (3, -1), (3, 10), (8, -1), (8, 10)])
+@pytest.mark.parametrize(("n", "factor"), [(2, -1), (2, -10), (3, -1), (8, -1), (8, -10)])
 def test_a_client_that_turns_is_caught_in_any_round_size_and_forgiven_later(n, factor):
     guard, flagged = Guard.from_config("auto"), []
     for round in range(10):
@@ -124,25 +138,47 @@ def test_the_standard_follows_a_federation_that_changes_as_a_whole(n):
     assert not outcome.flagged
 
 
-def test_copies_are_flagged_even_as_a_rounds_majority():
+def test_the_threshold_moves_the_verdict_and_no_score():
+    global_state, updates = drifting(0, 8)
+    updates[0] = times(-1, global_state, updates[0])
+
+    def verdict(threshold):
+        guard = Guard.from_config([{"name": "auto", "threshold": threshold}])
+        return guard.run_round(global_state, updates).verdicts["c00"]
+
+    suspicion = verdict(1).scores["auto"].value
+    verdicts = [verdict(suspicion * factor) for factor in (1, 1.1, 2)]
+    assert [(x.weight, x.status) for x in verdicts[:2]] == [(0, "judged"), (1, "watched")]
+    assert {x.scores["auto"].value for x in verdicts} == {suspicion}
+
+
+def test_copying_a_client_gets_nobody_excluded():
     guard = Guard.from_config("auto")
-    guard.run_round(*drifting(0, 11))
-    global_state, updates = drifting(1, 11)
-    updates[:6] = [replace(update, state=updates[0].state) for update in updates[:6]]
-    assert guard.run_round(global_state, updates).flagged == [f"c0{i}" for i in range(6)]
+    for round in range(3):
+        global_state, updates = drifting(round, 7)
+        updates[1] = replace(updates[1], state=updates[0].state)
+        outcome = guard.run_round(global_state, updates)
+        assert (outcome.flagged, outcome.watched) == ([], ["c00", "c01"])
 
 
-@pytest.mark.parametrize("factor", [-1, 50])
-def test_honest_clients_may_all_send_the_same(factor):
+def test_accomplices_who_send_one_update_count_once():
+    global_state, updates = drifting(0, 11)
+    reversed_ = times(-1, global_state, updates[0]).state
+    updates[:6] = [replace(update, state=reversed_) for update in updates[:6]]
+    outcome = Guard.from_config("auto").run_round(global_state, updates)
+    assert outcome.flagged == [f"c0{i}" for i in range(6)]
+
+
+def test_honest_clients_may_all_send_the_same():
     guard = Guard.from_config("auto")
     for round in range(3):
         global_state, updates = drifting(round, 7)
         updates = [replace(update, state=updates[0].state) for update in updates]
-        updates[:2] = [times(factor, global_state, update) for update in updates[:2]]
+        updates[:2] = [times(-1, global_state, update) for update in updates[:2]]
         assert guard.run_round(global_state, updates).flagged == ["c00", "c01"]
 
 
-@pytest.mark.parametrize("factor", [-1, 0, 0.98, 10])
+@pytest.mark.parametrize("factor", [-1, 0, 0.98])
 def test_a_rescaled_model_does_not_pass_for_weight_decay(factor):
     global_state, updates = drifting(0, 7)
     updates[0] = replace(updates[0], state={"t0": factor * global_state["t0"]})
@@ -151,27 +187,63 @@ def test_a_rescaled_model_does_not_pass_for_weight_decay(factor):
 
 def test_auto_handles_a_one_value_model():
     outcome = Guard.from_config("auto").run_round({"w": ZERO["w"]}, five())
-    assert outcome.flagged == ["e"]
+    # The change of 100 counts as three times the median change of 4.
+    assert (outcome.flagged, "e" in outcome.watched) == ([], True)
+    assert outcome.state["w"].item() == pytest.approx((1 + 2 + 4 + 7 + 12) / 5)
     assert not Guard.from_config("auto").run_round(ZERO, [one_value("a", 0)]).flagged
 
 
+def layers(*widths):
+    return torch.nn.Sequential(*starmap(torch.nn.Linear, pairwise(widths))).state_dict()
+
+
+DECODER = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.ConvTranspose2d(1, 1, 2)).state_dict()
+LORA = {"q.lora_A.weight": torch.ones(2, 4), "q.lora_B.weight": torch.zeros(4, 2)}
+
+
 @pytest.mark.parametrize(
-    ("state", "said"),
+    ("state", "head", "is_classifier", "advice"),
     [
-        (torch.nn.Linear(4, 3).state_dict(), "of 3 classes"),
-        ({"q.lora_A.weight": torch.ones(2, 4), "q.lora_B.weight": torch.zeros(4, 2)}, "live-probe"),
-        ({"w": torch.ones(3)}, "no clear last layer"),
+        (layers(8, 6, 3), None, True, None),
+        (layers(8, 6, 3), "none", False, None),
+        (layers(8, 6, 1), None, False, "set `head`"),
+        (layers(8, 6, 1), "1", True, None),
+        (layers(8, 3, 8), None, False, "set `head`"),
+        (DECODER, None, False, "set `head`"),
+        (LORA, None, False, "`live-probe`"),
     ],
 )
-def test_auto_says_what_it_chose_and_that_two_replies_are_few(state, said, caplog):
-    with caplog.at_level(logging.INFO, "fedsafe"):
-        outcome = Guard.from_config().run_round(
-            state, [ClientUpdate(id_, state, 1) for id_ in "ab"]
-        )
-    assert not outcome.skipped
-    assert said in caplog.text
-    assert "can't catch" in caplog.text
-    assert "fraction_train" in caplog.text
+def test_auto_says_what_model_it_has_and_what_it_cannot_see(
+    state, head, is_classifier, advice, caplog
+):
+    guard = Guard.from_config([{"name": "auto", "head": head}])
+    with caplog.at_level("INFO", "fedsafe"):
+        outcome = guard.run_round(state, [ClientUpdate(id_, state, 1) for id_ in "abc"])
+    assert ("not a classifier" not in caplog.text) == is_classifier
+    *particular, general = outcome.blind_spots
+    assert "backdoors" in general
+    assert [advice in sentence for sentence in particular] == [True] * bool(advice)
+
+
+@pytest.mark.parametrize("clients", [2, None])
+def test_auto_says_that_two_replies_are_few(clients, caplog):
+    guard = Guard.from_config("auto")
+    guard.attach(Host(clients_per_round=clients))
+    with caplog.at_level("INFO", "fedsafe"):
+        for round in range(2):
+            guard.run_round(*drifting(round, 2))
+    assert caplog.text.count("fraction_train") == 1
+
+
+def test_fedrace_asks_a_regression_for_nothing():
+    assert not Guard.from_config("fedrace").instructions(layers(8, 6, 1))
+    assert Guard.from_config([{"name": "fedrace", "head": "1"}]).instructions(layers(8, 6, 1))
+
+
+@pytest.mark.parametrize("options", [{"head": "none"}, {"rule": "paper", "threshold": 2}])
+def test_fedrace_refuses_an_option_that_it_would_ignore(options):
+    with pytest.raises(ConfigError, match=[*options][-1]):
+        Guard.from_config([{"name": "fedrace", **options}])
 
 
 def test_a_named_head_must_exist():
@@ -197,13 +269,13 @@ def test_the_only_holder_of_a_class_is_not_shut_out(task, defense):
 @pytest.mark.parametrize("n", [3, 5, 20])
 def test_clients_that_send_only_noise_are_rarely_accused(shape, n):
     torch.manual_seed(0)
-    state = torch.nn.Sequential(*starmap(torch.nn.Linear, pairwise(shape))).state_dict()
+    state = layers(*shape)
     guard, flagged = Guard.from_config("auto"), 0
     for _ in range(20):
         sent = [{k: x + 0.01 * torch.randn_like(x) for k, x in state.items()} for _ in range(n)]
         replies = [ClientUpdate(str(i), trained, 1) for i, trained in enumerate(sent)]
         flagged += len(guard.run_round(state, replies).flagged)
-    assert flagged <= 0.05 * 20 * n
+    assert flagged <= 0.01 * 20 * n
 
 
 def test_unnamed_running_statistics_are_not_taken_for_gradient_steps():
