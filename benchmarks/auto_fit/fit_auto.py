@@ -22,7 +22,7 @@ from fedsafe_plugins.defenses.auto.network import FITTED, INPUTS
 from fedsafe_plugins.lab.display import markdown_table
 from fedsafe_plugins.storage.codec import pack
 
-RUNS, TOYS, FIRST_TOY = 3000, 240, 100_000
+RUNS, TOYS, FIRST_TOY = 3000, 400, 100_000
 # The share of the held-out honest replies that reach a score of 1. Together they stay near the aim
 # of 1%, and these runs have many more unusual sites than a real federation.
 FALSE_ALARMS = {"updates": 0.008, "representations": 0.004}

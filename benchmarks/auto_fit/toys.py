@@ -8,6 +8,8 @@ import torch
 from fedsafe_hooks import Layout
 
 MODELS = [
+    {"w": (1,)},
+    {"w": (3,)},
     {"w": (8,)},
     {"w": (200,)},
     {"w": (40, 30)},
@@ -25,14 +27,15 @@ def toy_run(seed: int) -> dict[str, Any]:
     state = {key: torch.randn(shape) for key, shape in random.choice(MODELS).items()}
     layout, n = Layout(state), random.choice([2, 3, 3, 4, 5, 6, 8, 12, 20])
     ids, shared, own = list(map(str, range(n))), torch.randn(layout.size), torch.randn(n, layout.size)
-    common, personal = random.choice([0, 1, 1, 2, 5, 20]), random.choice([0, 0.5, 1])
+    common, personal = random.choice([0, 1, 1, 2, 5, 20, 1000]), random.choice([0, 0.5, 1])
     rate, drift = random.choice([0.1, 0.01, 0.001]) / (1 + common), random.choice([0, 0, 0.3, 1])
-    # Without a shared direction, a reversed change is like any other.
-    attackers = max(1, int(n * random.uniform(0.1, 0.35))) * (common > 0)
+    # Without a clear shared direction, a reversed change is like any other.
+    attackers = max(1, int(n * random.uniform(0.1, 0.35))) * (common * layout.size**0.5 > 4)
+    sizes = (random.choice([0, 0, 0.3, 1]) * torch.randn(n, 1)).exp()
     start, factor = random.choice([1, 4] if n > 2 else [4]), random.choice([0.5, 1, 1, 3, 10])
     attacks, moves, rounds = range(start, start + random.choice([1, 8])), random.random() < 0.7, []
     for number in range(1, 9):
-        changes = rate * (common * shared + personal * own + torch.randn_like(own))
+        changes = rate * sizes * (common * shared + personal * own + torch.randn_like(own))
         bad = attackers * (number in attacks)
         changes[:bad] *= -factor
         lengths = changes.norm(dim=1, keepdim=True)

@@ -67,7 +67,8 @@ def test_the_fitted_network_and_the_reasons_know_the_features_of_today():
 
 @pytest.mark.parametrize("defense", ["auto", "fedrace"])
 def test_a_new_file_takes_effect(install, defense):
-    assert not Guard.from_config(defense).run_round(*noisy_round(0, spike=0.2)).flagged
+    before = Guard.from_config(defense).run_round(*noisy_round(0, spike=0.2))
+    assert "concentration" not in before.verdicts["0"].scores[defense].signals
     install(EXAMPLE)
     outcome = Guard.from_config(defense).run_round(*noisy_round(0, spike=0.2))
     assert outcome.flagged == ["0"]

@@ -36,7 +36,10 @@ class Measurements:
         self.same = (self.cosines > COPY_COSINE).fill_diagonal_(True)
         """[n, n]: which changes are copies of each other."""
         distinct = ~self.idle & ~(self.same & ~self.idle).tril(-1).any(dim=1)
-        self.peers = distinct if distinct.sum() >= LEAST_PEERS else ~self.idle
+        # If nearly all updates are the same, copying is what honest clients do here.
+        merges = distinct.sum() >= LEAST_PEERS
+        self._selves = self.same if merges else torch.eye(len(changes), dtype=torch.bool)
+        self.peers = distinct if merges else ~self.idle
         """[n]: who sets the standard. Accomplices who send one update count once."""
         self.has_majority = bool(self.peers.sum() >= LEAST_PEERS)
         self.features = torch.empty(0)
@@ -48,7 +51,7 @@ class Measurements:
     @cached_property
     def others(self) -> Tensor:
         """[n, n]: the peers that each client is compared with. None, without a majority."""
-        return self.peers & ~self.same & self.has_majority
+        return self.peers & ~self._selves & self.has_majority
 
     @cached_property
     def global_head(self) -> tuple[Tensor, Tensor]:

@@ -104,7 +104,7 @@ def test_two_replies_a_round(pytorch, caplog):
     runs = [app.run({}), app.run({}, reversing=[2])]
     report([run.accuracy([1]) for run in runs], runs)
     assert not runs[0].flags
-    assert "2 replies are too few for a majority" in caplog.text
+    assert "With fewer than 3 replies per round" in caplog.text
 
 
 def evidence_in(run):

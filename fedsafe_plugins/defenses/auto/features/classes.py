@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from fedsafe_plugins.defenses.auto.measurements import Measurements
 
 _ROWS = ("longest", "raised", "opposed")
-_MEASURES = ("extent", "length", "rise", "toward_model", "toward_peers", "counter", "shared")
+_MEASURES = ("extent", "length", "rise", "toward_model", "toward_peers", "counter", "shared", "common")
 FEATURES = [
     "few_classes",
     "toward_model",
@@ -23,6 +23,8 @@ FEATURES = [
     "pull_shared",
     "pull_loss",
     "pull_both",
+    "pull_support",
+    "pulls_shared",
 ]
 # The share of the classes' learned directions that is kept for the next round.
 KEPT = 0.8
@@ -72,7 +74,7 @@ def measure(round: Measurements) -> dict[str, Tensor]:
         (toward_model / rest_lengths)[clients, chosen],
         (toward_peers / rest_lengths)[clients, chosen],
         counter.clamp(min=-2),
-        _shared(round, extents, chosen).asinh(),
+        *_shared(round, extents, chosen).asinh(),
     ]
     values = [
         torch.full([n], 1 / classes),
@@ -103,19 +105,28 @@ def _pulls(round: Measurements, rest: Tensor, directions: Tensor) -> list[Tensor
     both, best = (strongest + losses.minimum(strongest)).max(dim=1)
     target, source = candidates[clients, best], sources[clients, best]
     round.classes |= {"target": target.cpu(), "source": source.cpu()}
-    theirs = torch.einsum("jid,id->ij", damped[:, target], readers[source]).cpu()
+    # Honest clients are each odd in their own way. Accomplices pull between the same classes.
+    evidence = ((strongest + losses.minimum(strongest)) / 2).relu().cpu()
+    pairs = (candidates * classes + sources).cpu().unique(return_inverse=True)[1]
+    given = evidence * round.peers[:, None]
+    support = (pairs.flatten().bincount(given.flatten())[pairs] - given).relu()
     values = [
         strongest.amax(dim=1),
         (strongest - own.gather(1, candidates)).amax(dim=1),
         strongest.mean(dim=1),
-        theirs.where(round.others, -torch.inf).amax(dim=1),
+        evidence.minimum(support).amax(dim=1),
         losses[clients, best],
         both,
+        (evidence * support).sqrt().amax(dim=1),
+        evidence.minimum(support).mean(dim=1) * 3,
     ]
     return [(3 * x).asinh() for x in values]
 
 
 def _shared(round: Measurements, extents: Tensor, chosen: Tensor) -> Tensor:
-    """[rows, n]: how far some other client is odd in the same class, as an accomplice would be."""
+    """[2, rows, n]: how odd the two oddest other clients are in the same class, as accomplices are."""
     theirs = extents.gather(2, chosen[:, None].expand(-1, chosen.shape[1], -1))
-    return theirs.where(round.others.T.to(theirs.device), -torch.inf).amax(dim=1)
+    theirs = theirs.where(round.others.T.to(theirs.device), -torch.inf)
+    if len(round.changes) < 2:
+        return theirs.transpose(0, 1).expand(2, -1, -1)
+    return theirs.topk(2, dim=1).values.transpose(0, 1)
