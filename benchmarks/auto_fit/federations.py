@@ -217,7 +217,11 @@ def _backdoor(random: Random, setting: Setting, classes: int) -> dict[str, Any]:
     if not setting.tokens:
         triggers.append({"name": "feature-backdoor", "strength": random.uniform(0.3, 0.6)})
     if _has_images(dict(setting)):
-        triggers += [{"name": "blended", "opacity": 0.3}, {"name": "dba"}, {"name": "sine", "waves": 3}]
+        triggers += [
+            {"name": "blended", "opacity": 0.3},
+            {"name": "dba"},
+            {"name": "sine", "waves": 3},
+        ]
     rate = random.choice([0.2, 0.35, 0.5, 0.5, 1])
     backdoor = random.choice(triggers) | {"target": random.randrange(classes), "rate": rate}
     if setting.model in ("hstat", "logistic") or random.random() < 0.7:

@@ -44,7 +44,9 @@ def labelled_run(seed: int, data: Path, traces: Path) -> dict[str, Any]:
 def split(runs: Runs) -> tuple[Replies, Replies]:
     """Three quarters of each data set's runs to fit on, and the rest to measure on."""
     held = [i // len(DATA_SETS) % 4 == 0 for i in range(len(runs))]
-    parts = ([run for run, x in zip(runs, held, strict=True) if x == side] for side in (False, True))
+    parts = (
+        [run for run, x in zip(runs, held, strict=True) if x == side] for side in (False, True)
+    )
     return Replies.join(next(parts)), Replies.join(next(parts))
 
 

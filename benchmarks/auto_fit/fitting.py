@@ -48,7 +48,9 @@ def fit(replies: Replies, inputs: Sequence[str], steps: int = STEPS) -> Network:
     """A network whose scores are logits."""
     torch.manual_seed(0)
     columns = torch.tensor([INPUTS.index(name) for name in inputs])
-    sample = replies.features[replies.weight.multinomial(50_000, True)].flatten(1)[:, columns].float()
+    sample = (
+        replies.features[replies.weight.multinomial(50_000, True)].flatten(1)[:, columns].float()
+    )
     centre = sample.nanmean(dim=0).nan_to_num(0)
     scale = (sample - centre).square().nanmean(dim=0).sqrt().nan_to_num(1).clamp(min=0.01)
     layers = torch.nn.Linear(len(inputs), WIDTH), torch.nn.Linear(WIDTH, len(KINDS))

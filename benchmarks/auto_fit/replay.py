@@ -50,9 +50,14 @@ def replay(run: dict[str, Any], seed: int) -> dict[str, Any]:
         layout, ids = Layout(each["state"]), each["ids"]
         before, weights = weights, layout.flatten(each["state"])
         changes = each["directions"].float() * each["lengths"]
-        labels = {x: KINDS.index(run["kind"]) if bad else HONEST for x, bad in each["poisoned"].items()}
+        labels = {
+            x: KINDS.index(run["kind"]) if bad else HONEST for x, bad in each["poisoned"].items()
+        }
         if labels.get(culprit) == HONEST and each["number"] in when:
-            i, victims = ids.index(culprit), [j for j, x in enumerate(ids) if labels.get(x) == HONEST]
+            i, victims = (
+                ids.index(culprit),
+                [j for j, x in enumerate(ids) if labels.get(x) == HONEST],
+            )
             victim = changes[random.choice(victims)]
             changes[i] = _tamper(how, factor, changes[i], victim, weights, weights - before)
             labels[culprit] = TAMPERINGS[how]

@@ -26,7 +26,11 @@ def toy_run(seed: int) -> dict[str, Any]:
     torch.manual_seed(seed)
     state = {key: torch.randn(shape) for key, shape in random.choice(MODELS).items()}
     layout, n = Layout(state), random.choice([2, 3, 3, 4, 5, 6, 8, 12, 20])
-    ids, shared, own = list(map(str, range(n))), torch.randn(layout.size), torch.randn(n, layout.size)
+    ids, shared, own = (
+        list(map(str, range(n))),
+        torch.randn(layout.size),
+        torch.randn(n, layout.size),
+    )
     common, personal = random.choice([0, 1, 1, 2, 5, 20, 1000]), random.choice([0, 0.5, 1])
     rate, drift = random.choice([0.1, 0.01, 0.001]) / (1 + common), random.choice([0, 0, 0.3, 1])
     # Without a clear shared direction, a reversed change is like any other.

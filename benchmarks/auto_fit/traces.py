@@ -87,8 +87,13 @@ def record(seed: int, data: Path, path: Path) -> None:
     oracle = Oracle(absences=absences, seen=[])
     with seeded(seed):
         federation = Federation(setting, task, seed, data)
-        guard = (Guard if setting.regression else AskingGuard).from_config({"defenses": [oracle], "seed": seed})
-        truth = {x.outcome.number: x.poisoned for x in simulate(federation, guard, attack if attacked else None)}
+        guard = (Guard if setting.regression else AskingGuard).from_config(
+            {"defenses": [oracle], "seed": seed}
+        )
+        truth = {
+            x.outcome.number: x.poisoned
+            for x in simulate(federation, guard, attack if attacked else None)
+        }
     rounds = [each | {"poisoned": truth[each["number"]]} for each in oracle.seen]
     about = {"data_set": data_set, "kind": kind, "setting": repr(setting), "attack": repr(attack)}
     torch.save(about | {"rounds": rounds}, path.with_suffix(".part"))

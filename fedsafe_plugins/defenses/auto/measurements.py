@@ -67,9 +67,14 @@ class Measurements:
         Softmax ignores what all rows share, so that part is taken out and can hide nothing.
         """
         assert self.head
-        sent = self.head.read([update.state for update in self.changes.updates], self.changes.layout)
+        sent = self.head.read(
+            [update.state for update in self.changes.updates], self.changes.layout
+        )
         rows, offsets = (new - old for new, old in zip(sent, self.global_head, strict=True))
-        rows, offsets = rows - rows.mean(dim=1, keepdim=True), offsets - offsets.mean(dim=1, keepdim=True)
+        rows, offsets = (
+            rows - rows.mean(dim=1, keepdim=True),
+            offsets - offsets.mean(dim=1, keepdim=True),
+        )
         size = (rows.flatten(1).norm(dim=1) / self.head.classes**0.5).clamp(min=1e-20)
         return rows.div_(size[:, None, None]), offsets / size[:, None]
 

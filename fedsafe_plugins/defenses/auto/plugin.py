@@ -44,7 +44,9 @@ class Auto(ReadsHead):
         "None: found from the state",
     )
     threshold: float = Field(
-        default=1.0, gt=0, description="the suspicion at which a reply is flagged; higher flags less"
+        default=1.0,
+        gt=0,
+        description="the suspicion at which a reply is flagged; higher flags less",
     )
 
     @property

@@ -48,4 +48,6 @@ def _echoes(round: Measurements) -> Tensor:
     related = (directions @ directions.T).fill_diagonal_(0).abs().amax(dim=1)
     chance = 3.5 / len(step) ** 0.5
     alone = (related < chance) & (round.usual(related[:, None]) > chance)
-    return ((multiples - 1).abs() < ECHO + chance * rests.norm(dim=1) / step.norm()) & (exact | alone)
+    return ((multiples - 1).abs() < ECHO + chance * rests.norm(dim=1) / step.norm()) & (
+        exact | alone
+    )

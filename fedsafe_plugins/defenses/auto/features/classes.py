@@ -11,7 +11,16 @@ from torch.nn.functional import normalize
 from fedsafe_plugins.defenses.auto.measurements import Measurements
 
 _ROWS = ("longest", "raised", "opposed")
-_MEASURES = ("extent", "length", "rise", "toward_model", "toward_peers", "counter", "shared", "common")
+_MEASURES = (
+    "extent",
+    "length",
+    "rise",
+    "toward_model",
+    "toward_peers",
+    "counter",
+    "shared",
+    "common",
+)
 FEATURES = [
     "few_classes",
     "toward_model",
@@ -59,7 +68,11 @@ def measure(round: Measurements) -> dict[str, Tensor]:
 
     usual = round.usual(lengths).nan_to_num(1)
     extents = torch.stack(
-        [((lengths + 0.3) / (usual + 0.3)).log(), rise.relu() * (1 - toward / rest_lengths), -toward]
+        [
+            ((lengths + 0.3) / (usual + 0.3)).log(),
+            rise.relu() * (1 - toward / rest_lengths),
+            -toward,
+        ]
     )
     extent, chosen = extents.max(dim=2)
     round.classes = dict(zip(_ROWS, chosen.cpu(), strict=True))

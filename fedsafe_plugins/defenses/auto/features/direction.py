@@ -27,7 +27,9 @@ FEATURES = [
 def measure(round: Measurements) -> dict[str, Tensor]:
     layers, others = round.layers, round.others
     whole = layers.with_weights.sum(dim=0) / layers.lengths / layers.weight_squares.sum().sqrt()
-    last = layers.with_weights[-1] / (layers.grams[-1].diagonal() * layers.weight_squares[-1]).sqrt()
+    last = (
+        layers.with_weights[-1] / (layers.grams[-1].diagonal() * layers.weight_squares[-1]).sqrt()
+    )
     # Among many values, a cosine of 0.05 with the weights is already far from chance.
     features = {"outward": (whole / 0.05).asinh(), "last_outward": (last / 0.05).asinh()}
     features["few_peers"] = torch.full_like(whole, 1 / max(1, int(round.peers.sum())))

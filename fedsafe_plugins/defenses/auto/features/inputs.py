@@ -49,7 +49,14 @@ def _measure_matrix(round: Measurements, changes: Tensor) -> list[Tensor]:
     reactions = (changes @ pattern[:, 0].T).norm(dim=1)
     novelty = ((reactions.diagonal() + 0.02) / (round.usual(reactions) + 0.02)).log()
     shared = ((pattern[:, 0] @ pattern[:, 0].T).abs().cpu() * round.others).amax(dim=1)
-    return [peak, _excess(columns, usual_columns), _excess(rows, usual_rows), strength, novelty, shared]
+    return [
+        peak,
+        _excess(columns, usual_columns),
+        _excess(rows, usual_rows),
+        strength,
+        novelty,
+        shared,
+    ]
 
 
 def _excess(shares: Tensor, usual: Tensor) -> Tensor:
@@ -72,6 +79,8 @@ def _read(round: Measurements, key: str) -> Tensor:
     along = math.ceil(short // across * long / MOST_VALUES)
     down, right = (across, along) if shape[0] <= shape[1] else (along, across)
     states = [layout.global_state, *(update.state for update in round.changes.updates)]
-    sampled = torch.stack([matrix(x)[::down, ::right].to(layout.device, layout.dtype) for x in states])
+    sampled = torch.stack(
+        [matrix(x)[::down, ::right].to(layout.device, layout.dtype) for x in states]
+    )
     changes = sampled[1:] - sampled[0]
     return normalize(changes.flatten(1), eps=1e-30).view_as(changes)

@@ -51,7 +51,9 @@ def measure(round: Measurements) -> dict[str, Tensor]:
         "response": _cosine(now - before, step),
         "turn_agreement": with_others(alike, others).where(known, torch.nan),
         "turn_likeness": alike.where(others, -torch.inf).amax(dim=1).where(known, torch.nan),
-        "step_size": (step.norm() / round.usual(now.norm(dim=1, keepdim=True))).log().expand(len(now)),
+        "step_size": (step.norm() / round.usual(now.norm(dim=1, keepdim=True)))
+        .log()
+        .expand(len(now)),
         "new_run": torch.full([len(now)], 1 / rounds),
         "new_client": 1 / (1 + replies),
     }

@@ -43,7 +43,10 @@ def measure(round: Measurements) -> dict[str, Tensor]:
     shares = normalize(counts, p=1)
 
     step = max(1, MOST_LOGITS // len(weights) ** 2)
-    parts = (_descend(*x, weights, biases) for x in zip(claimed.split(step), shares.split(step), strict=True))
+    parts = (
+        _descend(*x, weights, biases)
+        for x in zip(claimed.split(step), shares.split(step), strict=True)
+    )
     expected, expected_offsets, losses = map(torch.cat, zip(*parts, strict=True))
     expected = normalize(expected.flatten(1), eps=1e-30).view_as(rows) * len(weights) ** 0.5
     values = [
@@ -90,4 +93,8 @@ def _margins(
     rivals = logits.where(~torch.eye(len(logits)).to(known), -torch.inf).argmax(dim=1)
     gains = ((rows - rows[:, rivals]) * normalize(medians)).sum(dim=2)
     held = gains * (shares * len(logits)).clamp(max=1)
-    return [(gains * shares).sum(dim=1).asinh(), gains.amin(dim=1).asinh(), held.amin(dim=1).asinh()]
+    return [
+        (gains * shares).sum(dim=1).asinh(),
+        gains.amin(dim=1).asinh(),
+        held.amin(dim=1).asinh(),
+    ]
