@@ -5,33 +5,29 @@ After the model has taken a step, stable training changes its update by at most 
 
 import torch
 
+from fedsafe_plugins.defenses.auto.features import NAMES
 from fedsafe_plugins.defenses.auto.signals import Measurements, Signal
 
 # Twice the step, and once more for noise.
 MOST_STEPS = 3
-# Above this cosine, a change is another one, and not the earlier one reversed.
-REVERSED = -0.5
+# From this cosine on, two updates lie along one line.
+ALIGNED = 0.5
 
 
 def measure(round: Measurements) -> Signal | None:
     if round.has_majority:
         for record in round.records:
-            record.pop("reference", None)
+            record.pop("reversal", None)
         return None
-    now, step = round.layers.sketches, round.memory.run["step"]
-    unseen = torch.full_like(step, torch.nan)
-    before = torch.stack([record.get("reference", unseen).float() for record in round.records])
-    length = before.norm(dim=1)
-    along = (now * before).sum(dim=1) / length
-    cosine = along / now.norm(dim=1)
-    scores = (length - along) / (MOST_STEPS * length.maximum(step.norm())) * (cosine < REVERSED)
-    for record, sketch, odd in zip(round.records, now, (scores >= 1) | round.idle, strict=True):
-        if not odd:
-            record["reference"] = sketch.bfloat16()
-    return Signal(
-        scores,
-        lambda i: (
-            f"its update is the reverse of its own earlier one (cosine {cosine[i]:.2f}), "
-            "by more than the model's last step can explain"
-        ),
-    )
+    values = round.features[:, 0]
+    cosine, growth = values[:, NAMES.index("repetition")], values[:, NAMES.index("growth")].exp()
+    steps = round.memory.run["step"].norm() * growth / round.layers.sketches.norm(dim=1)
+    # In lengths of the earlier update: how far the new one falls short of it, over what is allowed.
+    scores = (1 - cosine * growth) / (MOST_STEPS * steps.clamp(min=1)) * (cosine < -ALIGNED)
+    # A client that has turned stays turned for as long as it keeps to its new direction.
+    turned = torch.tensor([record.get("reversal", 0.0) for record in round.records])
+    scores = torch.where(turned >= 1, turned * (cosine > ALIGNED), scores)
+    for record, score in zip(round.records, scores.nan_to_num(0).tolist(), strict=True):
+        record["reversal"] = score
+    reason = "its update is the reverse of its earlier ones, and the model's steps don't explain that"
+    return Signal(scores, lambda _: reason)
