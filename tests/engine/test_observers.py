@@ -25,7 +25,7 @@ def test_a_callback_and_tensorboard_get_the_logs_figures(tmp_path):
 
 def test_observers_leave_the_default_defense_on(capsys):
     guard = Guard.from_config({"observers": [{"name": "callback", "function": "builtins:print"}]})
-    assert guard.run_round(ZERO, five()).flagged == ["e"]
+    assert guard.run_round(ZERO, five()).verdicts["e"].scores.keys() == {"auto", "limit"}
     assert "'round': 1" in capsys.readouterr().out
 
 

@@ -90,7 +90,7 @@ def test_a_limited_reply_is_watched():
 
     outcome = judge([Limits()], five(e=100))
     assert (outcome.watched, outcome.flagged) == (["e"], [])
-    assert outcome.verdicts["e"].reasons[0].endswith("scaled down to 20% of its size")
+    assert outcome.verdicts["e"].reasons[0].endswith("scaled down to 12% of its size")
 
 
 def test_the_toolkits_metrics_count_watched_replies():

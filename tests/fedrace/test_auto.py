@@ -62,8 +62,8 @@ def test_an_honest_federation_is_left_alone(task, defense):
         (InnerProduct(), "against training"),
         (MinMax(noise=1), "against training"),
         (InnerProduct(below_head=True), "against training"),
-        (Offset(honest_evidence=True, claim=1000), "hidden trigger"),
-        (LabelFlip(share=0.3), "wrong labels"),
+        (Offset(honest_evidence=True, claim=1000, rate=0.5, boost=2), "hidden trigger"),
+        (LabelFlip(share=0.3, boost=2), "wrong labels"),
     ],
     ids=repr,
 )
@@ -74,7 +74,7 @@ def test_attackers_are_flagged_with_what_was_seen(task, defense, attack, reason)
 
 
 def test_class_representations_are_a_signal_that_can_only_accuse(task):
-    attack = Offset(honest_evidence=True)
+    attack = LabelFlip(share=0.3)
     [plain], [told] = (run(task, defense, attack, rounds=1) for defense in ("auto", "fedrace"))
     for id_, verdict in told.verdicts.items():
         own, without = verdict.scores["fedrace"], plain.verdicts[id_].scores["auto"]

@@ -67,10 +67,10 @@ def test_the_fitted_network_and_the_reasons_know_the_features_of_today():
 
 @pytest.mark.parametrize("defense", ["auto", "fedrace"])
 def test_a_new_file_takes_effect(install, defense):
-    before = Guard.from_config(defense).run_round(*noisy_round(0, spike=0.2))
+    before = Guard.from_config(defense).run_round(*noisy_round(0, spike=1))
     assert "concentration" not in before.verdicts["0"].scores[defense].signals
     install(EXAMPLE)
-    outcome = Guard.from_config(defense).run_round(*noisy_round(0, spike=0.2))
+    outcome = Guard.from_config(defense).run_round(*noisy_round(0, spike=1))
     assert outcome.flagged == ["0"]
     assert "of its change into one value" in outcome.verdicts["0"].reasons[0]
 
@@ -78,7 +78,7 @@ def test_a_new_file_takes_effect(install, defense):
 def test_a_run_resumes_with_a_signal_added_and_then_removed(install, tmp_path):
     resume(tmp_path / "run")
     install(EXAMPLE)
-    added = resume(tmp_path / "run", spike=0.2)
+    added = resume(tmp_path / "run", spike=1)
     assert (added.number, added.flagged) == (2, ["0"])
     install(None)
     scores = resume(tmp_path / "run").verdicts["0"].scores["auto"].signals

@@ -167,7 +167,7 @@ def test_an_edit_to_our_code_costs_the_results_that_run_it(folder, monkeypatch):
     append(copy / "defenses/baselines/krum.py")
     assert reused() == 5
     # Nothing imports a signal by name.
-    append(copy / "defenses/auto/signals/size.py")
+    append(copy / "defenses/auto/signals/backdoor.py")
     assert reused() == 3
     append(copy / "engine/screening.py")
     assert reused() == 0

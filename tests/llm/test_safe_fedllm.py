@@ -113,7 +113,7 @@ def test_eq_11_aggregates_a_round_in_which_every_factor_is_below_a_half():
 
 def test_a_scaled_update_that_the_probe_passes_is_limited():
     replies = [reply("a", GOOD), reply("b", GOOD), reply("c", [-500.0, 0.0])]
-    assert guard().run_round(START, replies).state[B][0].item() == pytest.approx(-7 / 3)
+    assert guard().run_round(START, replies).state[B][0].item() == pytest.approx(-5 / 3)
 
 
 def test_eq_12_weighs_by_examples_times_factor():

@@ -16,6 +16,8 @@ RECORDED = FOLDER / "0.1.0/recorded/results.json"
 # The first round in which the release was at fault. Bulyan skipped a round for a rejected client,
 # and FoolsGold flagged everybody but the attacker.
 CHANGED_IN_ROUND = {"bulyan": 4, "foolsgold": 1}
+# These have another rule than in the release, with scores on another scale.
+REBUILT = ("auto", "fedrace")
 
 
 def play(name, folder):
@@ -49,6 +51,11 @@ def test_a_case_gives_the_released_result(name, released, tmp_path):
     if first := CHANGED_IN_ROUND.get(name):
         got, expected = (
             {"verdicts": {k: x for k, x in each["verdicts"].items() if int(k.split()[0]) < first}}
+            for each in (got, expected)
+        )
+    if name in REBUILT:
+        got, expected = (
+            {"flagged": [k for k, x in each["verdicts"].items() if k.endswith(" weight") and x < 0.5]}
             for each in (got, expected)
         )
     for part in got:

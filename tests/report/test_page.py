@@ -144,6 +144,9 @@ def test_a_watched_client_is_explained_and_not_accused(show):
         expect(page.locator("#tip")).to_contain_text(text)
     assert len(colours) == 3
 
+    # The map learns of a pointer's place a moment after it has moved.
+    page.mouse.move(*cell(page, 1, 2))
+    expect(page.locator("#tip")).to_contain_text("watched, no blame")
     page.mouse.click(*cell(page, 1, 2))
     expect(page.locator("#list [aria-current=true]")).to_have_text("oddwatched 2 of 3")
     expect(page.locator("tr.chosen")).to_contain_text("watched, 10% share")

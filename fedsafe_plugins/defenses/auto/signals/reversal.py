@@ -8,8 +8,6 @@ import torch
 from fedsafe_plugins.defenses.auto.features import NAMES
 from fedsafe_plugins.defenses.auto.signals import Measurements, Signal
 
-# Twice the step, and once more for noise.
-MOST_STEPS = 3
 # From this cosine on, two updates lie along one line.
 ALIGNED = 0.5
 
@@ -22,8 +20,9 @@ def measure(round: Measurements) -> Signal | None:
     values = round.features[:, 0]
     cosine, growth = values[:, NAMES.index("repetition")], values[:, NAMES.index("growth")].exp()
     steps = round.memory.run["step"].norm() * growth / round.layers.sketches.norm(dim=1)
-    # In lengths of the earlier update: how far the new one falls short of it, over what is allowed.
-    scores = (1 - cosine * growth) / (MOST_STEPS * steps.clamp(min=1)) * (cosine < -ALIGNED)
+    # In lengths of the earlier update: how far the new one falls short of it, over what noise and
+    # the step can explain.
+    scores = (1 - cosine * growth) / (1 + 2 * steps) * (cosine < -ALIGNED)
     # A client that has turned stays turned for as long as it keeps to its new direction.
     turned = torch.tensor([record.get("reversal", 0.0) for record in round.records])
     scores = torch.where(turned >= 1, turned * (cosine > ALIGNED), scores)
