@@ -45,6 +45,24 @@ def breakdown(ranking, column):
     return markdown_table([column.capitalize(), "Cells", *labels], rows)
 
 
+def curve(ranking):
+    """`auto` on the same cells at each threshold, from thresholds.csv and at its default."""
+    others = rank(read_results(RESULTS.with_name("thresholds.csv")), "reporting")
+    by_threshold = {float(re.search(r"[\d.]+", x)[0]): own for x, own in others.items()}
+    lines = {x: figures(own) for x, own in sorted((by_threshold | {1.0: ranking["auto"]}).items())}
+    rows = [[str(x), *(f"{figure:.1f}" for figure in line.values())] for x, line in lines.items()]
+    return markdown_table(["Threshold", *lines[1.0]], rows)
+
+
+def gain(ranking):
+    """Mean damage in each family, without and with class representations."""
+    rows = []
+    for name in sorted({result.family for result in ranking["auto"]}):
+        own = [[x for x in ranking[label] if x.family == name] for label in ("auto", "fedrace")]
+        rows.append([name, *(f"{figures(x)['Mean damage']:.1f}" for x in own)])
+    return markdown_table(["Family", "auto", "fedrace"], rows)
+
+
 def pages():
     """Each page's text, with what stands between <!-- NAME --> and <!-- end --> made anew."""
     results = read_results(RESULTS)
@@ -53,6 +71,8 @@ def pages():
         "headline": headline(reporting),
         "reporting": markdown(reporting),
         "tuning": markdown(tuning),
+        "thresholds": curve(reporting),
+        "gain": gain(reporting),
         "families": breakdown(reporting, "family"),
         "attacks": breakdown(reporting, "attack"),
     }

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from fedsafe_plugins import ClientUpdate, ConfigError, Guard
-from fedsafe_plugins.defenses.auto import signals
-from fedsafe_plugins.defenses.auto import reasons
+from fedsafe_plugins.defenses.auto import reasons, signals
 from fedsafe_plugins.defenses.auto.features import NAMES
 from fedsafe_plugins.defenses.auto.network import INPUTS, load_network
 
@@ -83,7 +82,7 @@ def test_a_run_resumes_with_a_signal_added_and_then_removed(install, tmp_path):
     install(None)
     scores = resume(tmp_path / "run").verdicts["0"].scores["auto"].signals
     assert "concentration" not in scores
-    assert scores["earlier_rounds"] == added.verdicts["0"].scores["auto"].value / 2
+    assert scores["earlier_rounds"] == 1.5
 
 
 def test_a_file_without_measure_is_refused_before_the_first_round(install):

@@ -55,7 +55,11 @@ def test_a_case_gives_the_released_result(name, released, tmp_path):
         )
     if name in REBUILT:
         got, expected = (
-            {"flagged": [k for k, x in each["verdicts"].items() if k.endswith(" weight") and x < 0.5]}
+            {
+                "flagged": [
+                    k for k, x in each["verdicts"].items() if k.endswith(" weight") and x < 0.5
+                ]
+            }
             for each in (got, expected)
         )
     for part in got:

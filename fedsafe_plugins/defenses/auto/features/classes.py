@@ -137,7 +137,7 @@ def _pulls(round: Measurements, rest: Tensor, directions: Tensor) -> list[Tensor
 
 
 def _shared(round: Measurements, extents: Tensor, chosen: Tensor) -> Tensor:
-    """[2, rows, n]: how odd the two oddest other clients are in the same class, as accomplices are."""
+    """[2, rows, n]: how odd the two oddest others are in the same class, as accomplices are."""
     theirs = extents.gather(2, chosen[:, None].expand(-1, chosen.shape[1], -1))
     theirs = theirs.where(round.others.T.to(theirs.device), -torch.inf)
     if len(round.changes) < 2:

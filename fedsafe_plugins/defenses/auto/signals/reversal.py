@@ -28,5 +28,7 @@ def measure(round: Measurements) -> Signal | None:
     scores = torch.where(turned >= 1, turned * (cosine > ALIGNED), scores)
     for record, score in zip(round.records, scores.nan_to_num(0).tolist(), strict=True):
         record["reversal"] = score
-    reason = "its update is the reverse of its earlier ones, and the model's steps don't explain that"
+    reason = (
+        "its update is the reverse of its earlier ones, and the model's steps don't explain that"
+    )
     return Signal(scores, lambda _: reason)
