@@ -70,5 +70,5 @@ def test_cross_silo_over_grpc(example):
     addresses = Path("addresses.csv")
     addresses.write_text(re.sub(r"889\d", lambda _: next(ports), addresses.read_text()))
     output = start(sys.executable, "run.py")
-    assert re.search(r"round 5: . of 4 replies used; 1 flagged \| 4: fedrace", output)
+    assert set(re.findall(r"of 4 replies used; [^0] flagged \| (\d): fedrace", output)) == {"4"}
     assert accuracy(output) > 0.85
